@@ -1,0 +1,102 @@
+//! Raw bindings to the C API of [async-profiler], and the one copy of that library that a process may hold.
+//!
+//! Most programs want the safe `asprof` crate. This one holds what every version of that crate must share: finding
+//! and initialising the library, the locks around it, and the guards for `fork` and `exit`.
+//!
+//! # Features
+//!
+//! - `bundled` embeds a pinned release of async-profiler, which is the work of its authors and is licensed under
+//!   Apache-2.0. A program built with this feature redistributes it.
+//! - `bindgen` generates the types at build time, from the header that `ASPROF_HEADER` names or else from ours.
+//!
+//! [async-profiler]: https://github.com/async-profiler/async-profiler
+
+#[allow(missing_docs, non_camel_case_types)]
+mod bindings {
+    #[cfg(feature = "bindgen")]
+    include!(concat!(env!("OUT_DIR"), "/bindings.rs"));
+    #[cfg(not(feature = "bindgen"))]
+    include!("bindings.rs");
+}
+#[cfg(target_os = "linux")]
+mod lifecycle;
+mod locks;
+#[cfg(target_os = "linux")]
+mod search;
+
+pub use bindings::*;
+#[cfg(target_os = "linux")]
+pub use lifecycle::{recording_started, recording_stopped};
+pub use locks::{Closed, Guard, closed, lock_commands, lock_registry};
+
+use std::ffi::c_char;
+use std::fmt;
+use std::ptr;
+use std::sync::atomic::{AtomicPtr, Ordering};
+
+/// The library's functions. It is never unloaded, so they stay valid.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Library {
+    /// `asprof_init`. [`load`] has called it.
+    pub init: unsafe extern "C" fn(),
+    /// `asprof_error_str`.
+    pub error_str: unsafe extern "C" fn(asprof_error_t) -> *const c_char,
+    /// `asprof_execute`. It is not thread-safe: hold [`lock_commands`].
+    pub execute: unsafe extern "C" fn(*const c_char, asprof_writer_t) -> asprof_error_t,
+    /// `asprof_get_thread_local_data`, from 4.0.
+    pub get_thread_local_data: asprof_get_thread_local_data_t,
+    /// `asprof_register_jfr_event`, from 4.1. It must not race with process exit: hold [`lock_registry`].
+    pub register_jfr_event: asprof_register_jfr_event_t,
+    /// `asprof_emit_jfr_event`, from 4.1.
+    pub emit_jfr_event: asprof_emit_jfr_event_t,
+}
+
+/// Why [`load`] failed. It lists each place that was tried, and the fix.
+#[derive(Clone, Debug)]
+pub struct LoadError(String);
+
+impl fmt::Display for LoadError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for LoadError {}
+
+const UNSEARCHED: *mut Library = ptr::dangling_mut();
+
+/// [`UNSEARCHED`], null for "none", or a leaked `Library`.
+static CURRENT: AtomicPtr<Library> = AtomicPtr::new(if cfg!(target_os = "linux") { UNSEARCHED } else { ptr::null_mut() });
+
+/// Finds and initialises the library, once. A failure can be retried.
+///
+/// The places, in order: a copy already mapped in the process; the file that `ASPROF_LIB` names, unless the process
+/// is set-uid; the bundled copy; the system's search path.
+///
+/// Initialising is permanent. The library takes SIGTRAP, chains SIGSEGV, takes SIGIO unless the program handles it,
+/// and hooks `pthread_create`, `pthread_exit` and `dlopen`.
+pub fn load() -> Result<&'static Library, LoadError> {
+    #[cfg(target_os = "linux")]
+    return lifecycle::load();
+    #[cfg(not(target_os = "linux"))]
+    Err(LoadError(format!("async-profiler is supported on Linux only, not on {}", std::env::consts::OS)))
+}
+
+/// The library, if [`load`] has succeeded or a copy was mapped before the first call of this function.
+///
+/// That copy may not be initialised. This opens no file, and after its first call costs a load and a branch. In a
+/// forked child it returns `None`.
+#[inline]
+pub fn current() -> Option<&'static Library> {
+    let library = CURRENT.load(Ordering::Acquire);
+    if library.is_null() {
+        return None;
+    }
+    #[cfg(target_os = "linux")]
+    if library == UNSEARCHED {
+        return lifecycle::adopt();
+    }
+    // SAFETY: any other value came from `Box::leak`, and was published with release ordering.
+    Some(unsafe { &*library })
+}

@@ -1,0 +1,67 @@
+//! The locks around the calls that are not thread-safe, which close when the process exits or forks.
+
+use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub(crate) static COMMANDS: Mutex<()> = Mutex::new(());
+/// Apart from `COMMANDS`, so that registering an event never waits for a flush.
+pub(crate) static REGISTRY: Mutex<()> = Mutex::new(());
+pub(crate) static EXITING: AtomicBool = AtomicBool::new(false);
+pub(crate) static FORKED: AtomicBool = AtomicBool::new(false);
+
+/// Why the library can no longer be called.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Closed {
+    /// The process is running its exit handlers.
+    Exiting,
+    /// This is a forked child. The library's threads, locks and file belong to the parent.
+    Forked,
+}
+
+impl fmt::Display for Closed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Closed::Exiting => "the process is exiting, and the profiler with it",
+            Closed::Forked => {
+                "the profiler cannot be used in a forked child, because it belongs to the parent; load it after the fork"
+            }
+        })
+    }
+}
+
+impl std::error::Error for Closed {}
+
+/// Holds one of the locks. Process exit waits for it.
+#[derive(Debug)]
+pub struct Guard {
+    _held: MutexGuard<'static, ()>,
+}
+
+/// Whether, and why, the library can no longer be called.
+#[inline]
+pub fn closed() -> Option<Closed> {
+    if FORKED.load(Ordering::Relaxed) {
+        Some(Closed::Forked)
+    } else {
+        EXITING.load(Ordering::Relaxed).then_some(Closed::Exiting)
+    }
+}
+
+/// Takes the lock to hold around `asprof_execute`, which parses with `strtok`.
+pub fn lock_commands() -> Result<Guard, Closed> {
+    lock(&COMMANDS)
+}
+
+/// Takes the lock to hold around `asprof_register_jfr_event`, whose table is freed at exit.
+pub fn lock_registry() -> Result<Guard, Closed> {
+    lock(&REGISTRY)
+}
+
+fn lock(mutex: &'static Mutex<()>) -> Result<Guard, Closed> {
+    // Checked first as well: in a forked child, the lock's holder may no longer exist.
+    closed().map_or(Ok(()), Err)?;
+    let held = mutex.lock().unwrap_or_else(PoisonError::into_inner);
+    closed().map_or(Ok(Guard { _held: held }), Err)
+}
