@@ -118,8 +118,9 @@ impl Sources {
         let url = format!("{}/v{}/{name}.tar.gz", self.releases_url.trim_end_matches('/'), release.version);
         let curl = ["-fsSL", "--connect-timeout", "30", "--max-time", "600", "-o", "release.tar.gz", "--", &url];
         let wget = ["-nv", "-T", "30", "-O", "release.tar.gz", "--", &url];
-        self.run(Command::new("curl").args(curl))
-            .or_else(|first| self.run(Command::new("wget").args(wget)).map_err(|second| format!("{url}: {first}; {second}")))?;
+        self.run(Command::new("curl").args(curl)).or_else(|first| {
+            self.run(Command::new("wget").args(wget)).map_err(|second| format!("{url}: {first}; {second}"))
+        })?;
         let member = format!("{name}/lib/{FILE_NAME}");
         self.run(Command::new("tar").args(["-xzf", "release.tar.gz", &member]))?;
         Ok(self.scratch.join(member))

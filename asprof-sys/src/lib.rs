@@ -67,7 +67,8 @@ impl std::error::Error for LoadError {}
 const UNSEARCHED: *mut Library = ptr::dangling_mut();
 
 /// [`UNSEARCHED`], null for "none", or a leaked `Library`.
-static CURRENT: AtomicPtr<Library> = AtomicPtr::new(if cfg!(target_os = "linux") { UNSEARCHED } else { ptr::null_mut() });
+static CURRENT: AtomicPtr<Library> =
+    AtomicPtr::new(if cfg!(target_os = "linux") { UNSEARCHED } else { ptr::null_mut() });
 
 /// Finds and initialises the library, once. A failure can be retried.
 ///

@@ -55,7 +55,8 @@ impl Places {
             Ok(library) => return Ok(library.into()),
             Err(reason) => reason,
         };
-        let found = open_bundled().or_else(|bundled| self.open_from_system().map(Found::from).map_err(|system| (bundled, system)));
+        let found = open_bundled()
+            .or_else(|bundled| self.open_from_system().map(Found::from).map_err(|system| (bundled, system)));
         if found.is_ok() && self.named.is_ok() {
             let _ = writeln!(io::stderr(), "asprof: using another async-profiler, because ASPROF_LIB failed: {named}");
         }
@@ -137,7 +138,9 @@ fn open(path: &Path) -> Result<&'static Library, String> {
     // that the program links.
     let handle = unsafe { Handle::open(Some(path), RTLD_NOW | RTLD_LOCAL) }
         .map_err(|error| format!("cannot open: {}", error.source().unwrap_or(&error)))?;
-    resolve(handle).map_err(|symbol| format!("{} lacks the symbol {symbol}: it is not async-profiler 3.0 or newer", path.display()))
+    resolve(handle).map_err(|symbol| {
+        format!("{} lacks the symbol {symbol}: it is not async-profiler 3.0 or newer", path.display())
+    })
 }
 
 /// Keeps the library loaded for good, or names the required symbol that it lacks.

@@ -1,0 +1,68 @@
+//! The names of `os.rs`, for targets without the library. No `Library` can exist there, so none is reached.
+
+use super::Library;
+use std::ffi::c_void;
+use std::fs::File;
+use std::io;
+use std::path::Path;
+
+pub(crate) const SIGPROF: i32 = 0;
+pub(crate) const SIGVTALRM: i32 = 0;
+
+pub(crate) struct ThreadExitKey;
+
+impl ThreadExitKey {
+    pub(crate) const fn new(_: extern "C" fn(*mut c_void)) -> ThreadExitKey {
+        ThreadExitKey
+    }
+
+    pub(crate) fn create(&self) {}
+
+    pub(crate) fn arm(&self) -> bool {
+        false
+    }
+}
+
+pub(crate) fn recording_started(_: &asprof_sys::Guard, _: Option<i32>) {}
+
+pub(crate) fn recording_stopped(_: &asprof_sys::Guard) {}
+
+pub(crate) fn usable_signals() -> Vec<i32> {
+    Vec::new()
+}
+
+pub(crate) fn is_signal_free(_: Library, _: i32) -> bool {
+    false
+}
+
+pub(crate) fn with_sigio<T>(command: impl FnOnce() -> T) -> T {
+    command()
+}
+
+pub(crate) fn kernel_release() -> String {
+    String::new()
+}
+
+pub(crate) fn open_for_output(_: &Path) -> io::Result<File> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+pub(crate) fn read_at(_: &File, _: &mut [u8], _: u64) -> io::Result<usize> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+pub(crate) fn plain_name(_: &File) -> String {
+    String::new()
+}
+
+pub(crate) fn other_descriptors(_: &File) -> Vec<i32> {
+    Vec::new()
+}
+
+pub(crate) fn is_same_file(_: &File, _: &File) -> bool {
+    false
+}
+
+pub(crate) fn close_on_exec(_: i32) -> bool {
+    false
+}

@@ -1,0 +1,157 @@
+//! When a recording moves to a new file, and which old files are kept.
+
+use crate::Error;
+use std::ffi::OsStr;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+/// Rotation by time or size, under a disk budget.
+///
+/// The configured path is always the live file. Rotation, and a start that finds an old file there, move it to
+/// `STEM.UTC-TIME.jfr` beside it, such as `profile.20261225T060102.123456Z.jfr`. The budget deletes only files of
+/// that pattern, oldest first. Events are dropped during the few milliseconds that a rotation takes.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Rotation {
+    every: Duration,
+    file_size: Option<u64>,
+    budget: u64,
+}
+
+impl Default for Rotation {
+    fn default() -> Rotation {
+        Rotation::new()
+    }
+}
+
+/// The shape of a rotated file's time, with `0` for any digit.
+const TIME_PATTERN: &[u8] = b"00000000T000000.000000Z";
+const LEAST_FILE_SIZE: u64 = 32 << 10;
+
+impl Rotation {
+    /// Rotates daily or at an eighth of the budget, which is 256 MiB.
+    pub const fn new() -> Rotation {
+        Rotation { every: Duration::from_secs(86_400), file_size: None, budget: 256 << 20 }
+    }
+
+    /// Rotates when the live file is this old: at least 100 ms.
+    pub const fn every(mut self, age: Duration) -> Rotation {
+        self.every = age;
+        self
+    }
+
+    /// Rotates when the live file has this many bytes: at least 32 KiB, and at most half the budget.
+    pub const fn file_size(mut self, bytes: u64) -> Rotation {
+        self.file_size = Some(bytes);
+        self
+    }
+
+    /// The most bytes in the live file and the rotated ones together: at least 64 KiB.
+    ///
+    /// The live file's size is looked at about ten times a second, so it can overshoot by what is written in between.
+    pub const fn budget(mut self, bytes: u64) -> Rotation {
+        self.budget = bytes;
+        self
+    }
+
+    fn size_limit(&self) -> u64 {
+        self.file_size.unwrap_or((self.budget / 8).max(LEAST_FILE_SIZE))
+    }
+
+    pub(crate) fn validate(&self, live: &Path) -> Result<(), Error> {
+        let problem = if self.every < Duration::from_millis(100) {
+            "the rotation interval must be at least 100 ms"
+        } else if self.budget < 2 * LEAST_FILE_SIZE {
+            "the disk budget must be at least 64 KiB"
+        } else if !(LEAST_FILE_SIZE..=self.budget / 2).contains(&self.size_limit()) {
+            "the size at which files rotate must be from 32 KiB to half the disk budget"
+        } else if stem(live).len() + TIME_PATTERN.len() + "..jfr".len() > 255 {
+            "the file's name leaves no room for a rotated file's time; keep it under 227 bytes"
+        } else {
+            return Ok(());
+        };
+        Err(Error::invalid(problem))
+    }
+
+    pub(crate) fn is_due(&self, age: Duration, len: u64) -> bool {
+        age >= self.every || len >= self.size_limit()
+    }
+
+    /// Deletes the oldest rotated files until the live one has room to reach its limit.
+    pub(crate) fn prune(&self, live: &Path) -> Result<(), Error> {
+        let folder = live.parent().unwrap_or(live);
+        let entries = fs::read_dir(folder).map_err(|error| Error::io("list", folder, error))?;
+        let mut rotated: Vec<(PathBuf, u64)> = entries
+            .flatten()
+            .filter(|entry| is_rotated_name(&entry.file_name(), stem(live)))
+            .filter_map(|entry| Some((entry.path(), entry.metadata().ok().filter(fs::Metadata::is_file)?.len())))
+            .collect();
+        rotated.sort_unstable();
+        let mut total = self.size_limit();
+        for (path, len) in rotated.iter().rev() {
+            total = total.saturating_add(*len);
+            if total > self.budget
+                && let Err(error) = fs::remove_file(path)
+                && error.kind() != std::io::ErrorKind::NotFound
+            {
+                return Err(Error::io("keep to the disk budget by deleting", path, error));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn stem(live: &Path) -> &OsStr {
+    live.file_stem().unwrap_or_default()
+}
+
+fn is_rotated_name(name: &OsStr, stem: &OsStr) -> bool {
+    let time = name.as_encoded_bytes().strip_prefix(stem.as_encoded_bytes());
+    time.and_then(|time| time.strip_prefix(b".")?.strip_suffix(b".jfr")).is_some_and(|time| {
+        time.iter().map(|&byte| if byte.is_ascii_digit() { b'0' } else { byte }).eq(TIME_PATTERN.iter().copied())
+    })
+}
+
+/// Moves the file at `live`, if it holds anything, to a rotated file's name, which it returns.
+pub(crate) fn archive(live: &Path) -> Result<Option<PathBuf>, Error> {
+    if !fs::metadata(live).is_ok_and(|old| old.is_file() && old.len() > 0) {
+        return Ok(None);
+    }
+    let mut time = SystemTime::now();
+    loop {
+        let mut name = stem(live).to_os_string();
+        name.push(format!(".{}.jfr", utc_digits(time)));
+        let rotated = live.with_file_name(name);
+        if fs::symlink_metadata(&rotated).is_err() {
+            fs::rename(live, &rotated).map_err(|error| Error::io("rotate", live, error))?;
+            return Ok(Some(rotated));
+        }
+        time = time.max(SystemTime::UNIX_EPOCH) + Duration::from_micros(1);
+    }
+}
+
+/// The time in the shape of [`TIME_PATTERN`].
+pub(crate) fn utc_digits(time: SystemTime) -> String {
+    humantime::format_rfc3339_micros(time.max(SystemTime::UNIX_EPOCH)).to_string().replace(['-', ':'], "")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_budget_deletes_only_our_oldest_files() {
+        let dir = tempfile::tempdir().unwrap();
+        let ours =
+            ["app.20260101T000000.000000Z.jfr", "app.20260102T000000.000000Z.jfr", "app.20260103T000000.000000Z.jfr"];
+        let others =
+            ["app.jfr", "app.notes.jfr", "app2.20250101T000000.000000Z.jfr", "app.20250101T000000.000000Z.jfr.gz"];
+        for name in ours.iter().chain(&others) {
+            fs::write(dir.path().join(name), vec![0; 40 << 10]).unwrap();
+        }
+        Rotation::new().budget(128 << 10).prune(&dir.path().join("app.jfr")).unwrap();
+        assert_eq!(ours.map(|name| dir.path().join(name).exists()), [false, true, true]);
+        assert!(others.iter().all(|name| dir.path().join(name).exists()));
+    }
+}
