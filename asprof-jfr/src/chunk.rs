@@ -1,0 +1,253 @@
+//! One chunk, and the walks over its events.
+
+use crate::constants::{Constants, TextCache};
+use crate::cursor::{Cursor, Text};
+use crate::error::{Decoded, Fault};
+use crate::metadata::{Field, Shape};
+use crate::reader::{HEADER_LEN, Header};
+use crate::{Allocation, Error, Sample, StackId, Stacks, UserEvent};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// How `asprof` marks a span, whose payload starts with its nanoseconds as a little-endian `u64`.
+const SPAN_SUFFIX: &str = "/span.v1";
+
+/// A self-contained part of a recording. Its events are not in order of time.
+///
+/// Each walk over the events yields an error for a record that it cannot read, and ends if it cannot find the next.
+pub struct Chunk<'a> {
+    pub(crate) bytes: &'a [u8],
+    pub(crate) offset: u64,
+    pub(crate) header: Header,
+    pub(crate) constants: &'a Constants,
+}
+
+impl std::fmt::Debug for Chunk<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Chunk").field("offset", &self.offset).field("header", &self.header).finish_non_exhaustive()
+    }
+}
+
+/// The wanted fields of an event.
+struct Values<'a, const N: usize> {
+    /// Which of the wanted types the event has.
+    kind: usize,
+    /// In the order asked for, and 0 where the type lacks one.
+    ints: [u64; N],
+    /// The wanted field that is a string, if there is one.
+    text: Text<'a>,
+}
+
+/// A wanted type: its id, and its fields, each with its place in `Values::ints`.
+type Layout<'a> = (u64, Vec<(&'a Field, Option<usize>)>);
+
+impl<'a> Chunk<'a> {
+    /// Where the chunk starts in the input.
+    pub fn offset(&self) -> u64 {
+        self.offset
+    }
+
+    /// False for the tail of a file that was cut short, is still being written, or whose process was killed.
+    ///
+    /// Such a chunk has lost some events. It borrows its names and stacks from the chunk before it.
+    pub fn is_finished(&self) -> bool {
+        self.header.finished
+    }
+
+    /// Whether the chunk carries on the recording of the one before it, with no gap.
+    pub fn continues_previous(&self) -> bool {
+        self.header.continues
+    }
+
+    /// The start, in nanoseconds since the Unix epoch.
+    pub fn start_unix_ns(&self) -> i64 {
+        self.header.start_ns
+    }
+
+    /// The start, in ticks.
+    pub fn start_ticks(&self) -> i64 {
+        self.header.start_ticks
+    }
+
+    /// The time that the chunk covers. It is zero if the chunk was never finished.
+    pub fn duration(&self) -> Duration {
+        Duration::from_nanos(self.header.duration_ns.unsigned_abs())
+    }
+
+    /// The rate of the clock. A chunk too short to have measured it takes the rate of the one that it continues.
+    pub fn ticks_per_second(&self) -> u64 {
+        self.header.ticks_per_second.unsigned_abs()
+    }
+
+    /// An event's time, in nanoseconds since the Unix epoch.
+    #[inline]
+    pub fn unix_ns(&self, ticks: i64) -> i64 {
+        let elapsed = ticks.wrapping_sub(self.header.start_ticks) as f64 * 1e9 / self.header.ticks_per_second as f64;
+        self.header.start_ns.saturating_add(elapsed as i64)
+    }
+
+    /// The name of a thread that has an event here. One that exited before the chunk ended is `[tid=N]`.
+    pub fn thread_name(&self, thread_id: u64) -> Option<&'a Arc<str>> {
+        self.constants.thread_names.get(&thread_id)
+    }
+
+    /// A decoder for the stacks that events name.
+    pub fn stacks(&self) -> Stacks<'a> {
+        Stacks::new(self.constants, self.offset)
+    }
+
+    /// CPU and wall-clock samples.
+    pub fn samples(&self) -> impl Iterator<Item = Result<Sample, Error>> {
+        let fields = ["startTime", "sampledThread", "stackTrace", "state", "samples"];
+        self.events(&["jdk.ExecutionSample", "profiler.WallClockSample"], fields, |values| {
+            let [ticks, thread, stack, state, count] = values.ints;
+            Ok(Sample {
+                ticks: ticks as i64,
+                thread_id: self.thread_id(thread),
+                stack: StackId(stack),
+                state: self.constants.states.get(&state).copied(),
+                count: (count as u32).max(1),
+            })
+        })
+    }
+
+    /// Custom events.
+    pub fn user_events(&self) -> impl Iterator<Item = Result<UserEvent<'a>, Error>> {
+        self.events(&["profiler.UserEvent"], ["startTime", "eventThread", "type", "data"], |values| {
+            let [ticks, thread, name, _] = values.ints;
+            let data = match values.text {
+                Text::Null => &[][..],
+                Text::Latin1(bytes) | Text::Utf8(bytes) => bytes,
+                Text::Pooled(_) | Text::Utf16(_) => return Err(Fault::Damaged(&"its payload is not bytes")),
+            };
+            let name = self.constants.event_names.get(&name).map_or("", |name| name);
+            let (name, data, span) = match (name.strip_suffix(SPAN_SUFFIX), data.split_first_chunk()) {
+                (Some(name), Some((nanos, data))) => {
+                    (name, data, Some(Duration::from_nanos(u64::from_le_bytes(*nanos))))
+                }
+                _ => (name, data, None),
+            };
+            Ok(UserEvent { ticks: ticks as i64, thread_id: self.thread_id(thread), name, data, span })
+        })
+    }
+
+    /// Native allocations and frees.
+    pub fn allocations(&self) -> impl Iterator<Item = Result<Allocation, Error>> {
+        let fields = ["startTime", "eventThread", "stackTrace", "address", "size"];
+        self.events(&["profiler.Malloc", "profiler.Free"], fields, |values| {
+            let [ticks, thread, stack, address, size] = values.ints;
+            let size = (values.kind == 0).then_some(size);
+            Ok(Allocation {
+                ticks: ticks as i64,
+                thread_id: self.thread_id(thread),
+                stack: StackId(stack),
+                address,
+                size,
+            })
+        })
+    }
+
+    /// The `jdk.ActiveSetting` events, by name. async-profiler writes them in a recording's first chunk only.
+    pub fn settings(&self) -> Result<BTreeMap<Arc<str>, Arc<str>>, Error> {
+        let metadata = &self.constants.metadata;
+        let (mut settings, mut cache) = (BTreeMap::new(), TextCache::default());
+        let Some(class) = metadata.find("jdk.ActiveSetting") else { return Ok(settings) };
+        for record in self.records() {
+            let (id, fields) = record?;
+            if id == metadata.classes[class].id {
+                let mut text = |name: &str| self.constants.field_text(class, fields, name, &mut cache, 0);
+                settings.extend(text("name").zip(text("value")));
+            }
+        }
+        Ok(settings)
+    }
+
+    /// How many events of each type there are, as the JDK's `jfr summary` counts them.
+    pub fn event_counts(&self) -> Result<BTreeMap<&'a str, u64>, Error> {
+        let metadata = &self.constants.metadata;
+        let mut counts = vec![0; metadata.classes.len()];
+        for record in self.records() {
+            // Types 0 and 1 are the metadata and the pools.
+            if let (id @ 2.., _) = record?
+                && let Some(class) = metadata.index_of(id)
+            {
+                counts[class] += 1;
+            }
+        }
+        let named = metadata.classes.iter().map(|class| &*class.name).zip(counts);
+        Ok(named.filter(|&(_, count)| count > 0).collect())
+    }
+
+    /// async-profiler's keys are the ids themselves, which serves where the pool is missing.
+    #[inline]
+    fn thread_id(&self, key: u64) -> u64 {
+        self.constants.thread_ids.get(&key).copied().unwrap_or(key)
+    }
+
+    #[cold]
+    fn error(&self, fault: Fault, remaining: &[u8]) -> Error {
+        let position = (remaining.as_ptr() as usize).wrapping_sub(self.bytes.as_ptr() as usize);
+        fault.at(self.offset.wrapping_add(position as u64), "an event")
+    }
+
+    fn records(&self) -> impl Iterator<Item = Result<(u64, Cursor<'a>), Error>> {
+        let mut input = Cursor(&self.bytes[HEADER_LEN..]);
+        std::iter::from_fn(move || {
+            let start = Some(input.0).filter(|start| !start.is_empty())?;
+            match input.record() {
+                Ok(record) => Some(Ok(record)),
+                Err(fault) => {
+                    input = Cursor::default();
+                    // An unfinished chunk may well end inside a record.
+                    self.header.finished.then(|| Err(self.error(fault, start)))
+                }
+            }
+        })
+    }
+
+    fn events<T, const N: usize>(
+        &self,
+        types: &[&str],
+        wanted: [&str; N],
+        build: impl Fn(Values<'a, N>) -> Decoded<T>,
+    ) -> impl Iterator<Item = Result<T, Error>> {
+        let metadata = &self.constants.metadata;
+        let layout = |name: &&str| -> Option<Layout<'a>> {
+            let class = &metadata.classes[metadata.find(name)?];
+            let positions = wanted.map(|field| class.position(field));
+            let slot = |index: usize| positions.iter().position(|&position| position == Some(index));
+            Some((class.id, class.fields.iter().enumerate().map(|(index, field)| (field, slot(index))).collect()))
+        };
+        let layouts: Vec<Option<Layout<'a>>> = types.iter().map(layout).collect();
+        self.records().filter_map(move |record| {
+            let (id, fields) = match record {
+                Ok(record) => record,
+                Err(error) => return Some(Err(error)),
+            };
+            let (kind, layout) = layouts
+                .iter()
+                .enumerate()
+                .find_map(|(kind, layout)| Some((kind, layout.as_ref().filter(|layout| layout.0 == id)?)))?;
+            Some(self.decode(kind, layout, fields).and_then(&build).map_err(|fault| self.error(fault, fields.0)))
+        })
+    }
+
+    #[inline]
+    fn decode<const N: usize>(
+        &self,
+        kind: usize,
+        layout: &Layout<'a>,
+        mut input: Cursor<'a>,
+    ) -> Decoded<Values<'a, N>> {
+        let mut values = Values { kind, ints: [0; N], text: Text::Null };
+        for &(field, slot) in &layout.1 {
+            match (slot, field.shape, field.array) {
+                (Some(slot), Shape::Int, false) => values.ints[slot] = input.int()?,
+                (Some(_), Shape::Text, false) => values.text = input.text()?,
+                _ => self.constants.metadata.skip_field(field, &mut input, 0)?,
+            }
+        }
+        Ok(values)
+    }
+}
