@@ -57,6 +57,11 @@ pub mod __private {
     pub use crate::file::Finished;
     pub use crate::session::is_between_chunks;
 
+    /// An error with this class and message.
+    pub fn error(kind: crate::ErrorKind, message: String) -> crate::Error {
+        crate::Error::new(kind, message)
+    }
+
     /// Whether this process was forked from one that had the library.
     pub fn is_forked_child() -> bool {
         asprof_sys::closed() == Some(asprof_sys::Closed::Forked)

@@ -44,11 +44,6 @@ impl Library {
         asprof_sys::current().map(Library)
     }
 
-    /// Whether this version has the sample counter.
-    pub fn has_sample_counter(self) -> bool {
-        self.0.get_thread_local_data.is_some()
-    }
-
     /// Some commands crash the library. Callers pass only what `Options` and `Command` have checked, or what the
     /// caller of `execute_unchecked` vouches for.
     pub(crate) fn execute(self, _commands: &asprof_sys::Guard, command: &str) -> Result<String, Error> {

@@ -1,0 +1,349 @@
+//! Joins polls with samples, a chunk at a time.
+//!
+//! Each chunk is walked twice, for its polls and then for its samples, so that only the selected polls and their
+//! samples are ever held.
+
+use crate::clock::{self, RateFit};
+use crate::payload::{CoverageV1, FuturePollV1, FutureV1, PollV1, PollV2};
+use crate::timeline::{MAX_WAITING, MAX_WAITING_PER_THREAD, StackSet, Timeline, keep_newest};
+use crate::{Coverage, Poll, PollSample, SideFile, Source};
+use asprof_jfr::{Chunk, Error, Sample, Stack, StackId};
+use foldhash::HashMap;
+
+/// What an [`Analysis`] keeps.
+#[derive(Debug, Default)]
+pub struct Options {
+    /// Polls shorter than this are counted, and dropped.
+    pub min_ns: u64,
+    /// Keep the samples that fall in no poll, as polls of no length.
+    pub keep_loose_samples: bool,
+    /// More polls, to join with the same samples.
+    pub side_file: SideFile,
+}
+
+/// The result of an [`Analysis`].
+#[derive(Debug)]
+pub struct Findings {
+    /// In order of start.
+    pub polls: Vec<Poll>,
+    /// Samples in no poll, each as a poll of no length, in order of time.
+    pub loose_samples: Vec<Poll>,
+    /// What was read.
+    pub coverage: Coverage,
+}
+
+/// Tells apart processes, whose thread ids and times may coincide.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Origin {
+    Run(u64),
+    /// A recording without a `Catcher`, by its start.
+    Recording(i64),
+}
+
+/// What the walk over a chunk's samples needs to know of a thread.
+struct ThreadWalk {
+    /// No poll that is yet to be read starts before this.
+    settled_ns: i64,
+    waiting: Vec<(i64, Sample)>,
+}
+
+impl Default for ThreadWalk {
+    fn default() -> ThreadWalk {
+        ThreadWalk { settled_ns: i64::MIN, waiting: Vec::new() }
+    }
+}
+
+/// The join, so far.
+#[derive(Debug, Default)]
+pub struct Analysis {
+    options: Options,
+    coverage: Coverage,
+    origin: Option<Origin>,
+    timelines: HashMap<(Origin, u64), Timeline>,
+    /// At least the number of samples waiting in `timelines`.
+    waiting: usize,
+    stacks: StackSet,
+    rate: RateFit,
+    /// Sampled polls that wait for `rate`, each with its thread and end.
+    untimed: Vec<(u64, i64, PollV1)>,
+    loose_samples: Vec<(Origin, Poll)>,
+}
+
+impl Analysis {
+    /// An analysis of nothing yet.
+    pub fn new(options: Options) -> Analysis {
+        Analysis { options, ..Analysis::default() }
+    }
+
+    /// What has been read so far.
+    pub fn coverage(&self) -> &Coverage {
+        &self.coverage
+    }
+
+    /// Adds all that can be read of the chunk, and returns the first error in it.
+    pub fn add_chunk(&mut self, chunk: &Chunk<'_>) -> Result<(), Error> {
+        if !chunk.continues_previous() {
+            self.coverage.untimed_polls += std::mem::take(&mut self.untimed).len() as u64;
+            (self.origin, self.rate) = (None, RateFit::default());
+        }
+        let mut failure = None;
+        let mut walks: HashMap<u64, ThreadWalk> = HashMap::default();
+        let polls = self.read_polls(chunk, &mut walks, &mut failure);
+        let origin = *self.origin.get_or_insert(Origin::Recording(chunk.start_unix_ns()));
+        for mut poll in polls {
+            poll.thread_name = chunk.thread_name(poll.thread_id).cloned();
+            poll.clock_seconds = clock::clock_seconds(chunk, poll.start_unix_ns);
+            walks.entry(poll.thread_id).or_default();
+            self.timelines.entry((origin, poll.thread_id)).or_default().add(poll);
+        }
+        for (&thread, walk) in &walks {
+            if let Some(timeline) = self.timelines.get_mut(&(origin, thread)) {
+                timeline.settle(walk.settled_ns);
+            }
+        }
+        if let Err(error) = self.read_samples(chunk, origin, walks, &mut failure) {
+            failure = Some(error);
+        }
+        self.bound_memory();
+
+        let (start, nanos) = (chunk.start_unix_ns(), chunk.duration().as_nanos() as u64);
+        let (end, coverage) = (start.saturating_add_unsigned(nanos), &mut self.coverage);
+        coverage.period = Some(coverage.period.map_or((start, end), |(first, last)| (first.min(start), last.max(end))));
+        coverage.recorded_ns = coverage.recorded_ns.saturating_add(nanos);
+        if matches!(origin, Origin::Recording(_)) {
+            coverage.uncaught_ns = coverage.uncaught_ns.saturating_add(nanos);
+        }
+        failure.map_or(Ok(()), Err)
+    }
+
+    /// Files a `Catcher`'s records, and returns the other polls, whose origin is not known until the walk ends.
+    fn read_polls(
+        &mut self,
+        chunk: &Chunk<'_>,
+        walks: &mut HashMap<u64, ThreadWalk>,
+        failure: &mut Option<Error>,
+    ) -> Vec<Poll> {
+        let nanos_per_tick = self.counter_rate(chunk);
+        let min_ns = if self.options.keep_loose_samples { 0 } else { self.options.min_ns };
+        let sampled = |thread_id: u64, end_unix_ns: i64, poll: PollV1, rate: f64| {
+            let duration_ns = ((poll.after - poll.before) as f64 * rate) as u64;
+            let start_unix_ns = end_unix_ns.saturating_sub_unsigned(duration_ns);
+            (duration_ns >= min_ns).then(|| Poll {
+                thread_id,
+                start_unix_ns,
+                duration_ns,
+                finished: true,
+                ..Poll::default()
+            })
+        };
+        let mut polls = Vec::new();
+        if let Some(rate) = nanos_per_tick {
+            polls.extend(self.untimed.drain(..).filter_map(|(thread, end, poll)| sampled(thread, end, poll, rate)));
+        }
+        let mut settle = |thread: u64, unix_ns: i64| {
+            let walk = walks.entry(thread).or_default();
+            walk.settled_ns = walk.settled_ns.max(unix_ns);
+        };
+
+        for event in
+            chunk.user_events().filter_map(|event| event.map_err(|error| _ = failure.get_or_insert(error)).ok())
+        {
+            let decoded = match event.name {
+                PollV1::NAME => PollV1::decode(event.data).map(|poll| {
+                    self.coverage.sampled_polls += 1;
+                    // If the file's clock is the counter, the payload has the end without the delay of the emit.
+                    let lag = (event.ticks as u64).checked_sub(poll.after);
+                    let exact =
+                        lag.is_some_and(|lag| lag < chunk.ticks_per_second()) && !clock::may_be_monotonic(chunk);
+                    let end = chunk.unix_ns(if exact { poll.after as i64 } else { event.ticks });
+                    match nanos_per_tick {
+                        Some(rate) => {
+                            settle(event.thread_id, end);
+                            polls.extend(sampled(event.thread_id, end, poll, rate));
+                        }
+                        None if self.untimed.len() < 1024 => self.untimed.push((event.thread_id, end, poll)),
+                        None => self.coverage.untimed_polls += 1,
+                    }
+                }),
+                PollV2::NAME => PollV2::decode(event.data).map(|record| {
+                    self.coverage.records_read += 1;
+                    self.coverage.add_threshold(record.threshold_ns);
+                    let origin = *self.origin.insert(Origin::Run(record.run));
+                    let mut poll =
+                        Poll::from_record(&record, clock::start_unix_ns(chunk, event.ticks, &record.interval));
+                    poll.clock_seconds = clock::clock_seconds(chunk, poll.start_unix_ns);
+                    // Records can be repeated out of order, and files given in any order, so this settles nothing.
+                    settle(poll.thread_id, i64::MIN);
+                    self.timelines.entry((origin, poll.thread_id)).or_default().add_record(record.interval.start, poll);
+                }),
+                CoverageV1::NAME => CoverageV1::decode(event.data).map(|report| {
+                    self.origin = Some(Origin::Run(report.run));
+                    self.coverage.add_report(&report);
+                }),
+                FutureV1::NAME | FuturePollV1::NAME => Some(()),
+                name => {
+                    self.coverage.newer +=
+                        u64::from(name.starts_with("pollcatch.") || name.starts_with("tokio.Pollcatch"));
+                    Some(())
+                }
+            };
+            self.coverage.malformed += u64::from(decoded.is_none());
+        }
+
+        for (thread_id, start_unix_ns, duration_ns) in self.options.side_file.take_overlapping(chunk) {
+            self.coverage.side_polls += 1;
+            let poll = Poll {
+                source: Source::SideFile,
+                thread_id,
+                start_unix_ns,
+                duration_ns,
+                finished: true,
+                ..Poll::default()
+            };
+            polls.extend((duration_ns >= min_ns).then_some(poll));
+        }
+        polls
+    }
+
+    /// Nanoseconds for each tick of a sampled poll's payload.
+    fn counter_rate(&mut self, chunk: &Chunk<'_>) -> Option<f64> {
+        if !clock::may_be_monotonic(chunk) {
+            return Some(1e9 / chunk.ticks_per_second() as f64);
+        }
+        let mut same_clock = false;
+        for event in chunk.user_events().flatten().filter(|event| event.name == PollV1::NAME) {
+            if let Some(poll) = PollV1::decode(event.data) {
+                same_clock |= (event.ticks as u64).wrapping_sub(poll.after) < 100_000;
+                self.rate.add(poll.after, event.ticks);
+            }
+        }
+        self.rate.nanos_per_tick().or(same_clock.then_some(1.0))
+    }
+
+    fn read_samples(
+        &mut self,
+        chunk: &Chunk<'_>,
+        origin: Origin,
+        mut walks: HashMap<u64, ThreadWalk>,
+        failure: &mut Option<Error>,
+    ) -> Result<(), Error> {
+        let (mut decoder, mut shared) = (chunk.stacks(), HashMap::<StackId, Stack>::default());
+        let mut resolve = |unix_ns: i64, sample: &Sample| -> Result<PollSample, Error> {
+            let stack = match shared.get(&sample.stack) {
+                Some(stack) => stack.clone(),
+                None => shared.entry(sample.stack).or_insert(self.stacks.share(decoder.get(sample.stack)?)).clone(),
+            };
+            Ok(PollSample { unix_ns, count: sample.count, state: sample.state, stack })
+        };
+
+        let mut waiting = 0;
+        for sample in chunk.samples().filter_map(|sample| sample.map_err(|error| _ = failure.get_or_insert(error)).ok())
+        {
+            self.coverage.samples += u64::from(sample.count);
+            let (unix_ns, thread_id) = (chunk.unix_ns(sample.ticks), sample.thread_id);
+            if let Some(poll) =
+                self.timelines.get_mut(&(origin, thread_id)).and_then(|timeline| timeline.poll_at(unix_ns))
+            {
+                poll.samples.push(resolve(unix_ns, &sample)?);
+                continue;
+            }
+            if self.options.keep_loose_samples {
+                let (thread_name, samples) = (chunk.thread_name(thread_id).cloned(), vec![resolve(unix_ns, &sample)?]);
+                let clock_seconds = clock::clock_seconds(chunk, unix_ns);
+                let loose =
+                    Poll { thread_id, thread_name, start_unix_ns: unix_ns, clock_seconds, samples, ..Poll::default() };
+                self.loose_samples.push((origin, loose));
+            }
+            let walk = walks.entry(thread_id).or_default();
+            if unix_ns > walk.settled_ns {
+                walk.waiting.push((unix_ns, sample));
+                waiting += 1;
+                if waiting >= 4 * MAX_WAITING.max(walks.len()) {
+                    waiting = thin(&mut walks);
+                }
+            }
+        }
+        thin(&mut walks);
+        for (thread_id, walk) in walks.into_iter().filter(|(_, walk)| !walk.waiting.is_empty()) {
+            self.waiting += walk.waiting.len();
+            let timeline = self.timelines.entry((origin, thread_id)).or_default();
+            for (unix_ns, sample) in &walk.waiting {
+                timeline.waiting.push(resolve(*unix_ns, sample)?);
+            }
+            if timeline.waiting.len() > 2 * MAX_WAITING_PER_THREAD {
+                keep_newest(&mut timeline.waiting, MAX_WAITING_PER_THREAD, |sample| sample.unix_ns);
+            }
+        }
+        Ok(())
+    }
+
+    fn bound_memory(&mut self) {
+        if self.waiting > 2 * MAX_WAITING {
+            let mut times: Vec<i64> =
+                self.timelines.values().flat_map(|timeline| &timeline.waiting).map(|sample| sample.unix_ns).collect();
+            keep_newest(&mut times, MAX_WAITING, |&time| time);
+            self.waiting = times.len();
+            if let Some(&oldest) = times.iter().min().filter(|_| times.len() == MAX_WAITING) {
+                self.forget_samples_before(oldest.saturating_add(1));
+            }
+        }
+        self.stacks.sweep();
+    }
+
+    /// Drops older samples that no poll has claimed, except on a thread that is stuck.
+    pub fn forget_samples_before(&mut self, unix_ns: i64) {
+        self.timelines.retain(|_, timeline| {
+            if timeline.polls.last_key_value().is_none_or(|(_, poll)| poll.finished) {
+                timeline.waiting.retain(|sample| sample.unix_ns >= unix_ns);
+                timeline.waiting.shrink_to_fit();
+            }
+            !(timeline.polls.is_empty() && timeline.waiting.is_empty())
+        });
+    }
+
+    /// The poll that this record made, if the record has been read. A finished poll is then forgotten.
+    pub fn claim(&mut self, record: &PollV2<'_>) -> Option<Poll> {
+        let timeline = self.timelines.get_mut(&(Origin::Run(record.run), record.thread_id.into()))?;
+        let start = *timeline.starts.get(&record.interval.start)?;
+        let known = timeline.polls.get(&start)?;
+        let mut poll = if record.finished && known.finished {
+            timeline.starts.remove(&record.interval.start);
+            timeline.polls.remove(&start)?
+        } else if !record.finished && known.duration_ns >= record.interval.nanos_to(record.interval.end) {
+            Poll { samples: known.samples.clone(), ..Poll::from_record(record, start) }
+        } else {
+            return None;
+        };
+        poll.conclude();
+        Some(poll)
+    }
+
+    /// Ends the join.
+    pub fn finish(mut self) -> Findings {
+        self.coverage.untimed_polls += self.untimed.len() as u64;
+        let mut is_loose = |(origin, sample): &(Origin, Poll)| {
+            let timeline = self.timelines.get_mut(&(*origin, sample.thread_id));
+            timeline.and_then(|timeline| timeline.poll_at(sample.start_unix_ns)).is_none()
+        };
+        let mut loose_samples: Vec<Poll> =
+            self.loose_samples.into_iter().filter(|loose| is_loose(loose)).map(|(_, sample)| sample).collect();
+        let polls = self.timelines.into_values().flat_map(|timeline| timeline.polls.into_values());
+        let mut polls: Vec<Poll> = polls.filter(|poll| poll.duration_ns >= self.options.min_ns).collect();
+        polls.iter_mut().for_each(Poll::conclude);
+        for list in [&mut polls, &mut loose_samples] {
+            list.sort_unstable_by_key(|poll| (poll.start_unix_ns, poll.thread_id));
+        }
+        Findings { polls, loose_samples, coverage: self.coverage }
+    }
+}
+
+/// Cuts each thread's waiting samples to its share of the limit, and returns how many remain.
+fn thin(walks: &mut HashMap<u64, ThreadWalk>) -> usize {
+    let share = (MAX_WAITING / walks.len().max(1)).clamp(1, MAX_WAITING_PER_THREAD);
+    let thin = |walk: &mut ThreadWalk| {
+        keep_newest(&mut walk.waiting, share, |&(unix_ns, _)| unix_ns);
+        walk.waiting.shrink_to(8 * share);
+        walk.waiting.len()
+    };
+    walks.values_mut().map(thin).sum()
+}
