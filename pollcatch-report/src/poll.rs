@@ -174,6 +174,12 @@ impl Poll {
         stacks
     }
 
+    /// The time in stacks that pass through any of the named functions.
+    pub fn time_inside(&self, functions: &[impl AsRef<str>]) -> u64 {
+        let is_inside = |stack: &Stack| functions.iter().any(|name| symbols::passes_through(stack, name.as_ref()));
+        self.stacks().iter().filter(|(stack, _)| is_inside(stack)).fold(0, |sum, (_, nanos)| sum.saturating_add(*nanos))
+    }
+
     /// The stack in which it spent the most time.
     pub fn stack(&self) -> Option<&Stack> {
         self.stacks().first().map(|&(stack, _)| stack)

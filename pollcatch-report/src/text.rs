@@ -24,13 +24,20 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
     }
 }
 
-/// Escapes what a terminal would act on: control characters, and those that reorder a line.
+/// Whether a terminal would act on the character: it is a control, or reorders a line.
+pub fn is_active(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// Escapes what a terminal would act on.
 pub fn printable(text: &str) -> Cow<'_, str> {
-    let acts = |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    if !text.contains(acts) {
+    if !text.contains(is_active) {
         return text.into();
     }
-    text.chars().map(|c| if acts(c) { c.escape_default().to_string() } else { c.into() }).collect::<String>().into()
+    text.chars()
+        .map(|c| if is_active(c) { c.escape_default().to_string() } else { c.into() })
+        .collect::<String>()
+        .into()
 }
 
 /// The longest start of the text that has at most `len` bytes.

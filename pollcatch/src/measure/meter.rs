@@ -1,0 +1,154 @@
+//! Times the polls of one future.
+
+use super::{Level, Outcome, Probe};
+use crate::clock::{self, Rate};
+use crate::os;
+use std::marker::PhantomData;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::task::{Context, Poll, Wake, Waker};
+use std::time::Duration;
+
+/// In nanoseconds once finished. Until then all but `cpu` are in ticks.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Times {
+    pub(super) polls: u64,
+    pub(super) busy: u64,
+    pub(super) idle: u64,
+    pub(super) scheduled: u64,
+    pub(super) longest: u64,
+    pub(super) cpu: u64,
+}
+
+impl Times {
+    pub(super) fn total(&self) -> Duration {
+        Duration::from_nanos(self.busy + self.idle + self.scheduled)
+    }
+}
+
+/// Notes the first wake since the last poll began, and passes every wake on.
+#[derive(Debug)]
+struct Tap {
+    task: Waker,
+    /// In ticks, or 0.
+    woken: AtomicU64,
+}
+
+impl Wake for Tap {
+    fn wake(self: Arc<Self>) {
+        self.wake_by_ref();
+    }
+
+    #[inline]
+    fn wake_by_ref(self: &Arc<Self>) {
+        if self.woken.load(Relaxed) == 0 {
+            self.woken.store(clock::now(), Relaxed);
+        }
+        self.task.wake_by_ref();
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Meter<L, P: Probe> {
+    times: Times,
+    /// The start and the end of the last poll, in ticks.
+    pub(super) last_poll: (u64, u64),
+    tap: Option<(Arc<Tap>, Waker)>,
+    /// `None` once finished.
+    probe: Option<P>,
+    level: PhantomData<L>,
+}
+
+/// Ends a poll, even one that panics.
+struct Polling<'a, L: Level, P: Probe> {
+    times: &'a mut Times,
+    last_poll: &'a mut (u64, u64),
+    probe: &'a mut P,
+    cpu_at_start: u64,
+    level: PhantomData<L>,
+}
+
+impl<L: Level, P: Probe> Drop for Polling<'_, L, P> {
+    #[inline]
+    fn drop(&mut self) {
+        if L::CPU {
+            self.times.cpu += os::thread_cpu_ns().saturating_sub(self.cpu_at_start);
+        }
+        self.last_poll.1 = clock::now();
+        let ticks = self.last_poll.1.saturating_sub(self.last_poll.0);
+        self.times.busy += ticks;
+        self.times.longest = self.times.longest.max(ticks);
+        self.probe.update();
+    }
+}
+
+impl<L: Level, P: Probe> Meter<L, P> {
+    pub(super) fn new(probe: Option<P>) -> Meter<L, P> {
+        Meter { times: Times::default(), last_poll: (0, 0), tap: None, probe, level: PhantomData }
+    }
+
+    pub(super) fn take_probe(&mut self) -> Option<P> {
+        self.probe.take()
+    }
+
+    /// Counts the time since the last poll.
+    #[inline]
+    fn end_gap(&mut self, now: u64) {
+        if self.times.polls == 0 {
+            return;
+        }
+        let gap = now.saturating_sub(self.last_poll.1);
+        let scheduled = match &self.tap {
+            Some((tap, _)) if L::WAKES => Some(tap.woken.swap(0, Relaxed)).filter(|&woken| woken != 0),
+            _ => None,
+        };
+        let scheduled = scheduled.map_or(0, |woken| now.saturating_sub(woken).min(gap));
+        self.times.scheduled += scheduled;
+        self.times.idle += gap - scheduled;
+    }
+
+    #[inline]
+    pub(super) fn poll<F: Future>(&mut self, future: Pin<&mut F>, context: &mut Context<'_>) -> Poll<F::Output> {
+        self.probe.iter_mut().for_each(P::prepare);
+        let start = clock::now();
+        self.end_gap(start);
+        self.times.polls += 1;
+        self.last_poll.0 = start;
+        if L::WAKES && !self.tap.as_ref().is_some_and(|(tap, _)| tap.task.will_wake(context.waker())) {
+            let tap = Arc::new(Tap { task: context.waker().clone(), woken: AtomicU64::new(0) });
+            self.tap = Some((Arc::clone(&tap), tap.into()));
+        }
+        let Meter { times, last_poll, tap, probe: Some(probe), .. } = self else { return Poll::Pending };
+        let _polling = Polling::<L, P> {
+            times,
+            last_poll,
+            probe,
+            cpu_at_start: if L::CPU { os::thread_cpu_ns() } else { 0 },
+            level: PhantomData,
+        };
+        match tap {
+            Some((_, waker)) if L::WAKES => future.poll(&mut Context::from_waker(waker)),
+            _ => future.poll(context),
+        }
+    }
+
+    /// `None` if it has finished already.
+    pub(super) fn finish(&mut self, outcome: Outcome) -> Option<(Times, P::Output)> {
+        let probe = self.probe.take()?;
+        if outcome == Outcome::Cancelled {
+            self.end_gap(clock::now());
+        }
+        let Times { polls, busy, idle, scheduled, longest, cpu } = self.times;
+        let rate = Rate::get();
+        let [busy, idle, scheduled, longest] = [busy, idle, scheduled, longest].map(|ticks| rate.nanos(ticks));
+        let times = Times { polls, busy, idle, scheduled, longest, cpu: cpu.min(busy) };
+        Some((times, if outcome == Outcome::Completed { probe.finish() } else { probe.cancelled() }))
+    }
+}
+
+impl<L, P: Probe> Drop for Meter<L, P> {
+    fn drop(&mut self) {
+        self.probe.take().map(P::cancelled);
+    }
+}
