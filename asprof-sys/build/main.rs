@@ -77,8 +77,10 @@ fn embed_library() {
             sources.fetch(&bundle::Release::pinned(include_str!("../vendor/checksums.txt"), platform))
         }
     };
+    let file = out_dir().join("bundled.so");
+    println!("cargo::metadata=bundled={}", file.display());
     match bytes {
-        Ok(bytes) => std::fs::write(out_dir().join("bundled.so"), bytes).expect("OUT_DIR is writable"),
+        Ok(bytes) => std::fs::write(file, bytes).expect("OUT_DIR is writable"),
         Err(message) => message.lines().for_each(|line| println!("cargo::error={line}")),
     }
 }

@@ -1,0 +1,144 @@
+//! `longpolls`: one entry a poll.
+
+use super::Polls;
+use crate::cli::Selection;
+use crate::{input, output};
+use anyhow::{Context, Result};
+use asprof_jfr::ThreadState;
+use pollcatch_report::text::printable;
+use pollcatch_report::{Options, Poll, PollSample, SideFile, Source};
+use serde_json::{Value, json};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+#[derive(Debug, clap::Args)]
+pub struct Arguments {
+    /// How many frames to show; JSON always has them all
+    #[arg(long, default_value_t = 5, value_name = "N")]
+    stack_depth: usize,
+    /// Print one JSON object a line
+    #[arg(long)]
+    json: bool,
+    /// Also list the samples that fall in no recorded poll, except those of parked workers
+    #[arg(long)]
+    include_non_pollcatch: bool,
+    /// Take polls from the original pollcatch's performance.pr as well
+    #[arg(long, value_name = "FILE")]
+    pr_file: Option<PathBuf>,
+    #[command(flatten)]
+    selection: Selection,
+}
+
+pub fn run(mut arguments: Arguments) -> Result<()> {
+    let min_ns = input::nanos(arguments.selection.inputs.take_min());
+    let side_file = arguments.pr_file.as_deref().map(read_side_file).transpose()?.unwrap_or_default();
+    let side_polls = side_file.count() as u64;
+    let options = Options { min_ns, keep_loose_samples: arguments.include_non_pollcatch, side_file };
+    let polls = Polls::read(&arguments.selection.inputs, &arguments.selection.filter, options)?;
+    let coverage = &polls.findings.coverage;
+    if let outside @ 1.. = side_polls.saturating_sub(coverage.side_polls) {
+        output::say(
+            "warning",
+            &format!("{outside} polls of the side file fall outside the recording, and were left out"),
+        );
+    }
+
+    let is_parked = |sample: &PollSample| {
+        sample
+            .stack
+            .iter()
+            .any(|frame| frame.symbol().contains("tokio::runtime::scheduler") && frame.symbol().contains("::park"))
+    };
+    let loose = polls.findings.loose_samples.iter().filter(|loose| !loose.samples.iter().any(is_parked));
+    let mut entries: Vec<(&Poll, bool)> =
+        polls.findings.polls.iter().map(|poll| (poll, true)).chain(loose.map(|loose| (loose, false))).collect();
+    entries.sort_by_key(|(entry, _)| entry.start_unix_ns);
+    output::print(|out| {
+        for &(entry, is_poll) in &entries {
+            if arguments.json {
+                output::json_line(out, &to_json(entry, is_poll))?;
+            } else {
+                write_entry(out, entry, is_poll, arguments.stack_depth)?;
+            }
+        }
+        // The older decoders' recordings keep the older decoders' output.
+        let footer = !arguments.json && !polls.findings.polls.is_empty() && coverage.caught_any();
+        coverage.summary().iter().filter(|_| footer).try_for_each(|line| writeln!(out, "{line}"))
+    })?;
+    if polls.findings.polls.is_empty() {
+        polls.explain_emptiness();
+    } else if arguments.json && coverage.wrapped_only() {
+        coverage.summary().iter().for_each(|line| output::say("note", line));
+    }
+    Ok(())
+}
+
+fn read_side_file(path: &Path) -> Result<SideFile> {
+    const MAX_LEN: u64 = 1 << 30;
+    let mut bytes = Vec::new();
+    let read = std::fs::File::open(path)
+        .and_then(|file| io::Read::read_to_end(&mut io::Read::take(file, MAX_LEN), &mut bytes));
+    read.with_context(|| format!("cannot read {}", path.display()))?;
+    let (side_file, stopped_at) = SideFile::parse(&bytes);
+    match stopped_at {
+        Some(0) => anyhow::bail!("{}: at byte 0: this is not a performance.pr file", path.display()),
+        Some(offset) => output::say(
+            "warning",
+            &format!("{}: at byte {offset}: the rest is not whole records, or is over 1 GiB", path.display()),
+        ),
+        None => {}
+    }
+    Ok(side_file)
+}
+
+fn write_entry(out: &mut dyn Write, poll: &Poll, is_poll: bool, depth: usize) -> io::Result<()> {
+    write!(out, "[{:.6}] thread {} - ", poll.clock_seconds, poll.thread_id)?;
+    if !is_poll {
+        writeln!(out, "sample with no pollcatch information")?;
+        return output::entry_stack(out, poll.samples.first().map(|sample| &sample.stack), depth);
+    }
+    writeln!(out, "poll of {}us", poll.duration_ns / 1000)?;
+    let from_catcher = poll.source == Source::Catcher;
+    let details = [
+        (!poll.finished).then(|| "unfinished".into()),
+        poll.excused.then(|| "excused".into()),
+        from_catcher.then(|| format!("{} at {}", poll.activity, output::utc(poll.start_unix_ns, 3))),
+        poll.thread_name.as_ref().filter(|_| from_catcher).map(|name| format!("on {name}")),
+        poll.task_id.map(|id| format!("task {id}")),
+        poll.label.as_ref().map(|label| format!("labelled {label}")),
+        poll.spawned_at.as_ref().map(|location| format!("spawned at {location}")),
+        poll.stack().is_none().then(|| "no stack".into()),
+    ];
+    let details: Vec<String> = details.into_iter().flatten().collect();
+    if !details.is_empty() {
+        writeln!(out, "   {}", printable(&details.join(", ")))?;
+    }
+    output::entry_stack(out, poll.stack(), depth)
+}
+
+fn to_json(poll: &Poll, is_poll: bool) -> Value {
+    let sample = |sample: &PollSample| {
+        let state = sample.state.map(|state| if state == ThreadState::Sleeping { "sleeping" } else { "running" });
+        json!({"count": sample.count, "unix_ns": sample.unix_ns, "state": state, "frames": output::frames(&sample.stack)})
+    };
+    json!({
+        "thread_id": poll.thread_id,
+        "start_unix_ns": poll.start_unix_ns,
+        "duration_ns": is_poll.then_some(poll.duration_ns),
+        "finished": poll.finished || !is_poll,
+        "excused": poll.excused,
+        "label": poll.label.as_deref(),
+        "spawned_at": poll.spawned_at.as_deref(),
+        "thread_name": poll.thread_name.as_deref(),
+        "process_id": poll.process_id,
+        "task_id": poll.task_id,
+        "activity": poll.activity.key(),
+        "source": match poll.source {
+            _ if !is_poll => "sample",
+            Source::Catcher => "catcher",
+            Source::Sampled => "sampled",
+            Source::SideFile => "side_file",
+        },
+        "samples": poll.samples.iter().map(sample).collect::<Vec<_>>(),
+    })
+}

@@ -1,0 +1,78 @@
+//! Selects by time, thread and label.
+
+use asprof_jfr::Chunk;
+use clap::Args;
+use jiff::{Timestamp, civil::DateTime, tz::TimeZone};
+use pollcatch_report::Poll;
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Filters")]
+pub struct Filter {
+    /// Only from this time on, in UTC unless it has an offset: 2026-12-25T06:00:00Z, "2026-12-25 06:00"
+    #[arg(long, alias = "from", value_name = "TIME", value_parser = parse_time)]
+    since: Option<i64>,
+    /// Only up to this time
+    #[arg(long, alias = "to", value_name = "TIME", value_parser = parse_time)]
+    until: Option<i64>,
+    /// Only this thread, by id or name; may be repeated
+    #[arg(long, value_name = "THREAD")]
+    thread: Vec<String>,
+    /// Only this label; may be repeated
+    #[arg(long, value_name = "LABEL")]
+    label: Vec<String>,
+}
+
+fn parse_time(text: &str) -> Result<i64, String> {
+    let text = text.trim();
+    let text = text.strip_suffix("UTC").or(text.strip_suffix("utc")).map_or(text, str::trim_end);
+    let in_utc = |_| text.parse::<DateTime>().and_then(|time| TimeZone::UTC.to_timestamp(time));
+    let time = text.parse::<Timestamp>().or_else(in_utc).ok().and_then(|time| time.as_nanosecond().try_into().ok());
+    time.ok_or_else(|| "write a date and time, such as 2026-12-25T06:00:00Z or \"2026-12-25 06:00\"".into())
+}
+
+impl Filter {
+    pub fn is_set(&self) -> bool {
+        self.since.is_some() || self.until.is_some() || !self.thread.is_empty() || !self.label.is_empty()
+    }
+
+    pub fn validate(&self) {
+        if self.since.zip(self.until).is_some_and(|(since, until)| since > until) {
+            crate::cli::usage_error("--since is later than --until");
+        }
+    }
+
+    /// Whether to keep something that lasts from `start` to `end`.
+    pub fn keeps(
+        &self,
+        (start, end): (i64, i64),
+        thread_id: u64,
+        thread_name: Option<&str>,
+        label: Option<&str>,
+    ) -> bool {
+        // The kernel keeps 15 bytes of a thread's name.
+        let is_named = |wanted: &str| {
+            thread_name.is_some_and(|name| name == wanted || (name.len() == 15 && wanted.starts_with(name)))
+        };
+        let is_thread = |wanted: &String| wanted.trim().parse() == Ok(thread_id) || is_named(wanted);
+        self.since.is_none_or(|since| end >= since)
+            && self.until.is_none_or(|until| start <= until)
+            && (self.thread.is_empty() || self.thread.iter().any(is_thread))
+            && (self.label.is_empty() || self.label.iter().any(|wanted| Some(&**wanted) == label))
+    }
+
+    /// For an event, which has no label.
+    pub fn keeps_event(&self, chunk: &Chunk<'_>, ticks: i64, thread_id: u64) -> bool {
+        let unix_ns = chunk.unix_ns(ticks);
+        !self.is_set()
+            || self.keeps((unix_ns, unix_ns), thread_id, chunk.thread_name(thread_id).map(|name| &**name), None)
+    }
+
+    pub fn keeps_poll(&self, poll: &Poll) -> bool {
+        self.keeps(
+            (poll.start_unix_ns, poll.end_unix_ns()),
+            poll.thread_id,
+            poll.thread_name.as_deref(),
+            poll.label.as_deref(),
+        )
+    }
+}

@@ -1,0 +1,167 @@
+//! Reads every whole chunk of the inputs once, and says what could not be used.
+
+use crate::cli::Inputs;
+use crate::output::{self, WriteError};
+use crate::unpack::{self, Unpacker};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use asprof_jfr::{Chunk, ErrorKind, Reader};
+use foldhash::HashMap;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use std::fs::{self, File};
+use std::io::{self, IsTerminal, Read};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+const MAX_WARNINGS: usize = 100;
+
+/// What reading left out.
+#[derive(Debug, Default)]
+pub struct Gaps {
+    pub warnings: Vec<String>,
+    /// Whether something that was once written whole could not be read. An unfinished tail is not that.
+    pub damaged: bool,
+    unlisted: u64,
+}
+
+impl Gaps {
+    fn add(&mut self, name: &str, problem: impl std::fmt::Display, damaged: bool) {
+        self.damaged |= damaged;
+        if self.warnings.len() < MAX_WARNINGS {
+            self.warnings.push(format!("{name}: {problem}"));
+        } else {
+            self.unlisted += 1;
+        }
+    }
+}
+
+/// A folder stands for the recordings directly inside it, in order of name, which for rotated files is that of time.
+fn expand(path: &Path) -> Result<Vec<PathBuf>> {
+    if path == Path::new("-") {
+        ensure!(!io::stdin().is_terminal(), "standard input is a terminal; pipe a recording to it, or name a file");
+        return Ok(vec![path.into()]);
+    }
+    if !fs::metadata(path).with_context(|| format!("cannot read {}", path.display()))?.is_dir() {
+        return Ok(vec![path.into()]);
+    }
+    let entries = fs::read_dir(path).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    let mut files: Vec<PathBuf> = entries.with_context(|| format!("cannot list {}", path.display()))?;
+    let is_hidden = |file: &Path| file.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
+    let is_recording = |file: &Path| {
+        file.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("jfr"))
+            || File::open(file).is_ok_and(unpack::looks_readable)
+    };
+    files.retain(|file| file.is_file() && !is_hidden(file) && is_recording(file));
+    ensure!(!files.is_empty(), "{} holds no recordings; its subfolders are not searched", path.display());
+    files.sort();
+    Ok(files)
+}
+
+fn regular_len(path: &Path) -> Option<u64> {
+    fs::metadata(path)
+        .ok()
+        .filter(|metadata| metadata.is_file() && path != Path::new("-"))
+        .map(|metadata| metadata.len())
+}
+
+/// It draws only on a terminal, and not for input that is read in a moment.
+fn progress_bar(files: &[PathBuf]) -> ProgressBar {
+    let (bar, template) = match files.iter().map(|file| regular_len(file)).sum::<Option<u64>>() {
+        Some(total) if total < 8 << 20 => return ProgressBar::hidden(),
+        Some(total) => (ProgressBar::new(total), "reading {wide_bar} {bytes} of {total_bytes}"),
+        None => (ProgressBar::no_length(), "reading {bytes}"),
+    };
+    bar.with_style(ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar()))
+        .with_finish(ProgressFinish::AndClear)
+}
+
+struct Walk<'a> {
+    visit: &'a mut dyn FnMut(&Chunk<'_>) -> Result<()>,
+    bar: &'a ProgressBar,
+    gaps: Gaps,
+    /// Whether each chunk read, known by its start, was finished.
+    seen: HashMap<(i64, i64), bool>,
+}
+
+impl Walk<'_> {
+    fn stream(&mut self, name: &str, input: &mut dyn Read) -> Result<()> {
+        let mut reader = Reader::new(input);
+        let mut repeats = 0;
+        loop {
+            match reader.next_chunk() {
+                Ok(None) => break,
+                Ok(Some(chunk)) if self.is_repeat(&chunk) => repeats += 1,
+                Ok(Some(chunk)) => self.chunk(name, &chunk)?,
+                Err(error) => {
+                    self.gaps.add(name, &error, !matches!(error.kind(), ErrorKind::Unfinished | ErrorKind::StrayBytes))
+                }
+            }
+        }
+        if repeats > 0 {
+            self.gaps.add(name, format_args!("{repeats} of its chunks had been read already, and count once"), false);
+        }
+        Ok(())
+    }
+
+    fn is_repeat(&mut self, chunk: &Chunk<'_>) -> bool {
+        let key = (chunk.start_unix_ns(), chunk.start_ticks());
+        let repeat = self.seen.get(&key).is_some_and(|&finished| finished || !chunk.is_finished());
+        *self.seen.entry(key).or_default() |= chunk.is_finished();
+        repeat
+    }
+
+    fn chunk(&mut self, name: &str, chunk: &Chunk<'_>) -> Result<()> {
+        if !chunk.is_finished() {
+            let offset = chunk.offset();
+            let problem = "the last chunk is unfinished, as after a kill or while recording, so its events may be missing or lack stacks";
+            self.gaps.add(name, format_args!("at byte {offset}: {problem}"), false);
+        }
+        // The bar is redrawn by the next read.
+        match self.bar.suspend(|| (self.visit)(chunk)) {
+            Err(error) if error.is::<asprof_jfr::Error>() => self.gaps.add(name, error, true),
+            result => result?,
+        }
+        Ok(())
+    }
+}
+
+/// Gives `visit` each chunk. An `asprof_jfr::Error` from it becomes a warning. It fails if nothing could be read.
+pub fn read(inputs: &Inputs, mut visit: impl FnMut(&Chunk<'_>) -> Result<()>) -> Result<Gaps> {
+    let files = inputs.files.iter().map(|path| expand(path)).collect::<Result<Vec<_>>>()?.concat();
+    let bar = progress_bar(&files);
+    let progress = |len: u64| bar.inc(len);
+    let mut walk = Walk { visit: &mut visit, bar: &bar, gaps: Gaps::default(), seen: HashMap::default() };
+    for path in &files {
+        let is_stdin = path == Path::new("-");
+        let name = if is_stdin { "standard input".into() } else { path.display().to_string() };
+        let (len, visit) = (regular_len(path), &mut |name: &str, input: &mut dyn Read| walk.stream(name, input));
+        let unpacker = Unpacker::new(&progress, len);
+        let result = match (is_stdin, len) {
+            (true, _) => unpacker.stream(&name, io::stdin().lock(), visit),
+            (_, Some(_)) => File::open(path).map_err(Into::into).and_then(|file| unpacker.file(&name, file, visit)),
+            (_, None) => File::open(path).map_err(Into::into).and_then(|pipe| unpacker.stream(&name, pipe, visit)),
+        };
+        match result {
+            Err(error) if error.is::<WriteError>() => return Err(error),
+            Err(error) => walk.gaps.add(&name, format_args!("{error:#}"), true),
+            Ok(()) => {}
+        }
+    }
+    bar.finish_and_clear();
+
+    let Walk { mut gaps, seen, .. } = walk;
+    if gaps.unlisted > 0 {
+        gaps.warnings.push(format!("{} more stretches of the input could not be used", gaps.unlisted));
+    }
+    let fatal = seen
+        .is_empty()
+        .then(|| gaps.warnings.pop().map_or(anyhow!("the input holds no recording"), |last| anyhow!(last)));
+    gaps.warnings.iter().for_each(|warning| output::say("warning", warning));
+    match fatal {
+        Some(error) => bail!(error),
+        None => Ok(gaps),
+    }
+}
+
+pub fn nanos(duration: Duration) -> u64 {
+    duration.as_nanos().try_into().unwrap_or(u64::MAX)
+}

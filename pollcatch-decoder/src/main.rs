@@ -1,0 +1,35 @@
+//! Names the functions that block a Tokio runtime, from JFR recordings.
+
+#![forbid(unsafe_code)]
+
+mod cli;
+mod commands;
+mod filter;
+mod input;
+mod output;
+mod unpack;
+
+use clap::Parser;
+use cli::{Cli, Command};
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    let done = |result: anyhow::Result<()>| result.map(|()| ExitCode::SUCCESS);
+    let result = match Cli::parse().command {
+        Command::Report(arguments) => done(commands::report::run(arguments)),
+        Command::Longpolls(arguments) => done(commands::longpolls::run(arguments)),
+        Command::Check(arguments) => commands::check::run(arguments),
+        Command::Export(arguments) => done(commands::export::run(arguments)),
+        Command::Futures(arguments) => done(commands::futures::run(arguments)),
+        Command::Events(arguments) => done(commands::events::run(arguments)),
+        Command::Nativemem(arguments) => done(commands::nativemem::run(arguments)),
+        Command::Duration(inputs) => done(commands::duration(&inputs)),
+    };
+    result.unwrap_or_else(|error| {
+        if output::is_closed_pipe(&error) {
+            return ExitCode::SUCCESS;
+        }
+        output::say("error", &format!("{error:#}"));
+        ExitCode::FAILURE
+    })
+}
