@@ -160,6 +160,8 @@ impl Command {
             "interval" => self.interval = Some(value.into()),
             "wall" => options.wall = Some(Some(nanos()?).filter(|wall| !wall.is_zero()).unwrap_or(DEFAULT_WALL)),
             "filter" => options.filter = Some(thread_ids(value)?),
+            "ithread" => options.thread_names.push(("ithread", value.into())),
+            "xthread" => options.thread_names.push(("xthread", value.into())),
             "nativemem" => options.native_memory = Some(number(name, value, BYTES)?),
             "nativelock" => options.native_locks = Some(nanos()?),
             "proc" => options.process_stats = Some(seconds()?),
@@ -268,6 +270,7 @@ fn refusal(name: &str) -> Error {
         }
         "log" => "every command would truncate the file, and stdout is the program's; use `log=stderr`",
         "server" | "fdtransfer" => "it opens a socket",
+        "ratelimit" => "it drops samples without a trace in the file",
         "otlp" => "its output is not text",
         _ => "it is not an action or an option that this crate knows, or it takes no value",
     };

@@ -136,9 +136,19 @@ impl Config {
         self.with(|options| options.no_batch = !on)
     }
 
-    /// Takes wall samples of these threads only, by kernel thread id.
+    /// Takes wall samples of these threads only, by kernel thread id. Up to 4.5.
     pub fn wall_threads(self, thread_ids: impl IntoIterator<Item = u32>) -> Config {
         self.with(|options| options.filter = Some(thread_ids.into_iter().take(Options::MAX_FILTER + 1).collect()))
+    }
+
+    /// Takes wall samples only of threads with this name, which may start or end with `*`. Calls add up. Needs 4.6.
+    pub fn wall_threads_named(self, pattern: &str) -> Config {
+        self.with(|options| options.thread_names.push(("ithread", pattern.into())))
+    }
+
+    /// Takes no wall samples of threads with this name, which may start or end with `*`. Calls add up. Needs 4.6.
+    pub fn wall_threads_except(self, pattern: &str) -> Config {
+        self.with(|options| options.thread_names.push(("xthread", pattern.into())))
     }
 
     /// Samples `malloc` once in this many bytes. 0 records every call.
@@ -188,7 +198,7 @@ impl Config {
         self.with(|options| options.threads = on)
     }
 
-    /// The most memory for stored stacks, in bytes. Needs 4.4.
+    /// The most memory for stored stacks, in bytes: at least 10 MiB. Needs 4.4.
     pub fn memory_limit(self, bytes: u64) -> Config {
         self.with(|options| options.memory_limit = Some(bytes))
     }

@@ -54,6 +54,7 @@ impl Driver {
         let options: &mut Options = &mut config.options;
         if options.wall.is_none() {
             // An empty filter keeps the periodic sampler from signalling anyone, but it still installs its handler.
+            options.thread_names.clear();
             (options.wall, options.filter) = (Some(Duration::from_millis(250)), Some(Vec::new()));
         }
         Driver::start(profiler, &config.chunk_size(0).chunk_time(Duration::ZERO))

@@ -23,6 +23,8 @@ pub(crate) struct Options {
     pub(crate) wall: Option<Duration>,
     pub(crate) no_batch: bool,
     pub(crate) filter: Option<Vec<u32>>,
+    /// `ithread` or `xthread`, each with a pattern.
+    pub(crate) thread_names: Vec<(&'static str, String)>,
     pub(crate) native_memory: Option<u64>,
     pub(crate) no_free: bool,
     pub(crate) native_locks: Option<Duration>,
@@ -52,16 +54,19 @@ pub(crate) fn require_version(item: &str, loaded: Version) -> Result<(), Error> 
         "proc" => (2, None),
         "nativelock" | "metrics" => (3, None),
         "memlimit" => (4, None),
+        "ithread" | "xthread" => (6, None),
+        "filter" if item.len() > "filter=".len() => (0, Some(6)),
         "meminfo" => (0, Some(3)),
         "check" => (0, Some(4)),
         _ => return Ok(()),
     };
+    let detail = if name == "filter" { " by thread id, which `ithread` replaces," } else { "" };
     let release = |minor: u32| Version::new(4, minor, 0);
     match removed.map(release) {
         _ if loaded < release(added) => Err(Error::needs(name, release(added), loaded)),
         Some(removed) if loaded >= removed => Err(Error::new(
             ErrorKind::Unsupported,
-            format!("`{name}` was removed in async-profiler {removed}, and {loaded} is loaded"),
+            format!("`{name}`{detail} was removed in async-profiler {removed}, and {loaded} is loaded"),
         )),
         _ => Ok(()),
     }
@@ -189,6 +194,12 @@ impl Options {
             let ids = threads.iter().map(|&id| within("filter", id, 1..=1 << 22).map(|id| id.to_string()));
             items.value("filter", ids.collect::<Result<Vec<_>, _>>()?.join(";"));
         }
+        for (name, pattern) in &self.thread_names {
+            if pattern.is_empty() || pattern.contains(',') {
+                return Err(Error::invalid(format!("`{name}` needs a thread's name, with `*` in place of any comma")));
+            }
+            items.value(name, pattern);
+        }
         if let Some(bytes) = self.native_memory {
             items.value("nativemem", within("nativemem", bytes, 0..=MAX_COUNT)?);
             items.flag("nofree", self.no_free);
@@ -215,7 +226,7 @@ impl Options {
             items.value("jstackdepth", within("jstackdepth", frames, 1..=16_384)?);
         }
         if let Some(bytes) = self.memory_limit {
-            items.value("memlimit", within("memlimit", bytes, 1..=MAX_COUNT)?);
+            items.value("memlimit", within("memlimit", bytes, 10 << 20..=MAX_COUNT)?);
         }
         items.flag("features=pcaddr", self.pc_address);
         items.flag("sched", self.sched);

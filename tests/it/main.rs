@@ -1,1 +1,18 @@
-//! x
+//! Tests on a real libasyncProfiler.so: the bundled one, or the one that `ASPROF_LIB` names.
+#![cfg(target_os = "linux")]
+
+mod abi;
+mod any_version;
+mod attributes;
+mod catcher;
+mod catcher_files;
+mod catcher_live;
+mod commands;
+mod events;
+mod generated;
+mod hooks;
+mod loading;
+mod measure;
+mod process;
+mod recordings;
+mod support;

@@ -21,9 +21,9 @@ use std::time::Duration;
 const STUCK_AFTER: Duration = Duration::from_secs(1);
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 const RETRY_AFTER: Duration = Duration::from_micros(300);
-/// After these, a thread that has not left its sleep is not signalled again: its stack is the same, and a timed read
+/// After this many in one sleep, a thread that has not left it is not signalled again: its stack is the same, and a timed read
 /// that is retried on `EINTR` would start its timeout afresh.
-const UNCONDITIONAL_SAMPLES: u32 = 3;
+const SAMPLES_PER_SLEEP: u32 = 3;
 
 /// A poll that has run for half the threshold. Times are in ticks.
 #[derive(Default)]
@@ -39,6 +39,8 @@ struct Track {
     next_look: u64,
     /// The thread's count of sleeps and the file's number, when it was last signalled while asleep.
     sampled_asleep: Option<(u64, u64)>,
+    /// How many signals in a row have found it in that sleep.
+    samples_in_sleep: u32,
     /// The last look at which the thread was still a worker, and whether a later one found it replaced.
     worker_until: u64,
     handed_off: bool,
@@ -207,9 +209,10 @@ impl Watchdog {
         let sleeps = usage.filter(|usage| usage.asleep == Some(true)).and_then(|usage| usage.sleeps);
         // The last signal woke it once. Any more, and it has moved.
         let unmoved = sleeps.is_some_and(|sleeps| track.sampled_asleep == Some((sleeps.wrapping_sub(1), file)));
-        if unmoved && track.looks >= UNCONDITIONAL_SAMPLES {
+        if unmoved && track.samples_in_sleep >= SAMPLES_PER_SLEEP {
             return;
         }
+        track.samples_in_sleep = if unmoved { track.samples_in_sleep + 1 } else { 1 };
         track.sampled_asleep = sleeps.map(|sleeps| (sleeps, file));
         if !self.sampler.sample(thread) {
             warn_once!(

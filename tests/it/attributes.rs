@@ -1,0 +1,140 @@
+//! `#[pollcatch::main]` and `#[pollcatch::test]`. The guarded tests here share this process, and run at once.
+
+use crate::support::*;
+use std::sync::Barrier;
+
+#[pollcatch::main(worker_threads = 3, threshold = "20ms")]
+async fn service() -> Result<usize, std::num::ParseIntError> {
+    planted_nap(LONG);
+    tokio::spawn(async { planted_sleep(LONG) }).await.unwrap();
+    Ok(tokio::runtime::Handle::current().metrics().num_workers() + "4".parse::<usize>()?)
+}
+
+fn run_service(env: &[(&str, &str)], run: impl FnOnce()) -> Ended {
+    isolated_with(&env.iter().map(|&(name, value)| (name, value.as_ref())).collect::<Vec<_>>(), run)
+}
+
+#[test]
+fn main_covers_the_root_future_and_the_tasks() {
+    let ended = run_service(&[], || assert_eq!(service(), Ok(7)));
+    let findings = analyse(&ended.dir);
+    assert_eq!(only_poll_in(&findings, "planted_nap").label.as_deref(), Some("main"));
+    assert!(only_poll_in(&findings, "planted_sleep").spawned_at.is_some());
+    assert_eq!(findings.coverage.threshold_ns, Some(20_000_000));
+    assert!(ended.stderr.contains("report \"pollcatch.jfr\""), "{}", ended.stderr);
+}
+
+#[test]
+fn main_reads_the_environment_and_runs_on_whatever_it_holds() {
+    let cases: [(&[(&str, &str)], &str, Option<u64>); 5] = [
+        (&[("POLLCATCH_THRESHOLD", " 1.5 S"), ("POLLCATCH_FILE", "my,file.jfr")], "", Some(1_500_000_000)),
+        (&[("POLLCATCH", "OFF")], "", None),
+        (&[("POLLCATCH_THRESHOLD", "5")], "needs a unit", Some(20_000_000)),
+        (&[("POLLCATCH", "of")], "neither", Some(20_000_000)),
+        (&[("POLLCATCH_FILE", "missing/a.jfr")], "the program runs on", None),
+    ];
+    for (env, warning, threshold_ns) in cases {
+        let ended = run_service(env, || assert_eq!(service(), Ok(7)));
+        assert_eq!(analyse(&ended.dir).coverage.threshold_ns, threshold_ns, "{env:?}");
+        assert!(ended.stderr.contains(warning) && ended.stderr.is_empty() == warning.is_empty(), "{}", ended.stderr);
+    }
+}
+
+#[pollcatch::main(flavor = "local", name = "named")]
+async fn local_service() -> Option<String> {
+    let name = std::rc::Rc::new(tokio::runtime::Handle::current().name().map(String::from));
+    tokio::task::spawn_local(async move { (planted_sleep(LONG), (*name).clone()).1 }).await.unwrap()
+}
+
+#[test]
+fn main_takes_tokios_arguments() {
+    let ended = isolated(|| assert_eq!(local_service().as_deref(), Some("named")));
+    only_poll_in(&analyse(&ended.dir), "planted_sleep");
+}
+
+#[pollcatch::test]
+#[should_panic(expected = "it::support::planted_sleep")]
+async fn a_test_that_blocks_fails_with_the_stack() {
+    planted_sleep(LONG);
+}
+
+#[pollcatch::test(flavor = "multi_thread", worker_threads = 2)]
+#[should_panic(expected = "it::support::planted_spin")]
+async fn a_test_whose_task_spins_fails() {
+    tokio::spawn(async { planted_spin(LONG) }).await.unwrap();
+}
+
+#[pollcatch::test(threshold = "100ms", allow = ["planted_nap"])]
+#[should_panic(expected = "it::support::planted_sleep")]
+async fn an_allowed_function_hides_no_other() {
+    planted_nap(LONG);
+    tokio::task::yield_now().await;
+    planted_sleep(LONG);
+}
+
+#[pollcatch::test(threshold = "100ms", allow = ["support::planted_nap"], start_paused = true)]
+async fn allowed_and_offloaded_calls_pass() -> Result<(), tokio::task::JoinError> {
+    planted_nap(LONG);
+    tokio::time::sleep(ms(1_000_000)).await;
+    pollcatch::allow_blocking(|| planted_sleep(LONG));
+    tokio::task::spawn_blocking(|| planted_sleep(LONG)).await?;
+    assert!(pollcatch::counters().unwrap().polls >= 2);
+    Ok(())
+}
+
+fn guarded(threshold: &str, body: impl Future<Output = ()>) -> Result<(), String> {
+    let builder = tokio::runtime::Builder::new_multi_thread();
+    let run = || {
+        pollcatch::__private::run_test(builder, "guarded", Some(threshold), &[], body, |mut builder, root| {
+            builder.build().unwrap().block_on(root)
+        })
+    };
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(run)).map_err(|panic| *panic.downcast().unwrap())
+}
+
+#[test]
+fn tests_that_run_at_once_each_answer_for_their_own_polls() {
+    isolated(|| {
+        static ALL_RUNNING: Barrier = Barrier::new(3);
+        let test = |threshold: &'static str, work: fn()| {
+            let meet = || tokio::task::spawn_blocking(|| _ = ALL_RUNNING.wait());
+            std::thread::spawn(move || {
+                guarded(threshold, async {
+                    meet().await.unwrap();
+                    tokio::spawn(async move { work() }).await.unwrap();
+                    meet().await.unwrap();
+                })
+            })
+        };
+        let tests = [test("100ms", || planted_sleep(LONG)), test("100ms", || {}), test("1m", || planted_nap(LONG))];
+        let [guilty, innocent, lenient] = tests.map(|test| test.join().unwrap());
+        assert_eq!((innocent, lenient), (Ok(()), Ok(())));
+        let message = guilty.unwrap_err();
+        assert!(message.contains("planted_sleep") && !message.contains("planted_nap"), "{message}");
+        assert!(guarded("10", async {}).unwrap_err().contains("needs a unit"));
+        assert_eq!(pollcatch::counters(), None, "the last test stops the Catcher");
+    });
+}
+
+#[test]
+fn a_poll_that_was_merely_descheduled_passes() {
+    isolated(|| {
+        // SAFETY: a zeroed set is valid, and the calls get its size.
+        unsafe {
+            let mut one_cpu: libc::cpu_set_t = std::mem::zeroed();
+            libc::CPU_SET(libc::sched_getcpu() as usize, &mut one_cpu);
+            assert_eq!(libc::sched_setaffinity(0, size_of_val(&one_cpu), &one_cpu), 0);
+        }
+        let result = guarded("100ms", async {
+            tokio::task::spawn_blocking(|| {
+                (0..16).for_each(|_| drop(std::thread::spawn(|| planted_spin(ms(100_000)))))
+            })
+            .await
+            .unwrap();
+            let start = std::time::Instant::now();
+            planted_spin(ms(25));
+            assert!(start.elapsed() > ms(100), "the poll was long");
+        });
+        assert_eq!(result, Ok(()));
+    });
+}

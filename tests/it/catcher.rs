@@ -1,0 +1,334 @@
+//! What a `Catcher` records, and whom it blames.
+
+use crate::support::*;
+use asprof::{Clock, Config, ErrorKind, Profiler};
+use pollcatch::{Activity, Catcher, FutureExt, allow_blocking};
+use pollcatch_report::{Findings, Source};
+use std::io::Read;
+use std::sync::atomic::Ordering::SeqCst;
+use std::task::{Context, Poll, Waker};
+use std::time::Instant;
+
+pub fn catch(work: impl FnOnce()) -> Findings {
+    let catcher = Catcher::builder("a.jfr").start().unwrap();
+    work();
+    catcher.stop().unwrap();
+    analyse(".")
+}
+
+fn in_task(task: impl FnOnce() + Send + 'static) {
+    let runtime = runtime(2);
+    runtime.block_on(runtime.spawn(async { task() })).unwrap();
+}
+
+#[test]
+fn end_to_end_a_task_that_yields_often_and_blocks_once_is_caught_on_any_clock() {
+    for (file_clock, own_clock) in
+        [("counter", ""), ("monotonic", ""), ("counter", "monotonic"), ("monotonic", "monotonic")]
+    {
+        isolated_with(&[("FILE_CLOCK", file_clock.as_ref()), ("POLLCATCH_CLOCK", own_clock.as_ref())], || {
+            let clock =
+                if std::env::var("FILE_CLOCK").unwrap() == "monotonic" { Clock::Monotonic } else { Clock::Counter };
+            let catcher = Catcher::builder("a.jfr").sampling(Config::in_memory().clock(clock)).start().unwrap();
+            let (runtime, start) = (runtime(2), Instant::now());
+            let task = async {
+                for _ in 0..1000 {
+                    tokio::task::yield_now().await;
+                }
+                let start = Instant::now();
+                planted_sleep(LONG);
+                (start.elapsed(), tokio::task::id().to_string(), thread_id())
+            };
+            let (task, line) = (runtime.spawn(task), line!());
+            let (inner, task_id, thread) = runtime.block_on(task).unwrap();
+            drop(runtime);
+            let outer = start.elapsed();
+            catcher.stop().unwrap();
+
+            let findings = analyse(".");
+            let poll = only_poll_in(&findings, "planted_sleep");
+            assert!(
+                (inner.mul_f64(0.995).as_nanos()..outer.mul_f64(1.005).as_nanos()).contains(&poll.duration_ns.into()),
+                "{} {inner:?}",
+                poll.duration_ns
+            );
+            assert_eq!(
+                (poll.thread_id, poll.thread_name.as_deref(), poll.task_id.unwrap().to_string()),
+                (thread, Some("worker"), task_id)
+            );
+            assert!(poll.spawned_at.as_ref().unwrap().starts_with(&format!("{}:{line}:", file!())));
+            assert_eq!((poll.finished, poll.excused, poll.activity), (true, false, Activity::Blocked));
+            assert!(poll.samples.len() >= 2);
+            let coverage = &findings.coverage;
+            assert_eq!(
+                (coverage.polls_seen.tasks, coverage.threshold_ns, coverage.lost(), coverage.sampled_polls),
+                (1001, Some(10_000_000), 0, 0)
+            );
+        });
+    }
+}
+
+#[test]
+fn end_to_end_sleeps_and_spins_get_stacks_without_privileges() {
+    isolated(|| {
+        // Loaded first, because another user may be unable to read this program.
+        Profiler::load().unwrap();
+        std::fs::set_permissions(".", std::os::unix::fs::PermissionsExt::from_mode(0o777)).unwrap();
+        // SAFETY: they have no preconditions.
+        assert!(unsafe { libc::geteuid() != 0 || libc::setuid(65_534) == 0 });
+        let findings = catch(|| {
+            in_task(|| planted_sleep(LONG));
+            in_task(|| planted_spin(LONG));
+        });
+        assert_eq!(only_poll_in(&findings, "planted_sleep").activity, Activity::Blocked);
+        assert_eq!(only_poll_in(&findings, "planted_spin").activity, Activity::OnCpu);
+    });
+}
+
+#[test]
+fn a_poll_that_moves_on_is_sampled_again_and_its_longest_call_leads() {
+    isolated(|| {
+        let findings = catch(|| hooked(|| (planted_nap(LONG), planted_sleep(LONG * 4)).1));
+        let poll = only_poll_in(&findings, "planted_nap");
+        assert!(poll.stack().unwrap().iter().any(|frame| frame.symbol().contains("planted_sleep")));
+    });
+}
+
+#[test]
+fn wrapped_futures_are_caught_on_any_executor_and_the_coverage_says_so() {
+    isolated(|| {
+        let findings = catch(|| {
+            let future = async { planted_sleep(LONG) }.catch_polls("by hand");
+            assert!(std::pin::pin!(future).poll(&mut Context::from_waker(Waker::noop())).is_ready());
+
+            let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+            let local = tokio::task::LocalSet::new();
+            local.spawn_local(async { planted_nap(LONG) }.catch_polls("local"));
+            runtime.block_on(local);
+            runtime.block_on(async { pollcatch::spawn(async { planted_spin(LONG) }).await.unwrap() });
+        });
+        assert_eq!(only_poll_in(&findings, "planted_sleep").label.as_deref(), Some("by hand"));
+        assert_eq!(only_poll_in(&findings, "planted_nap").label.as_deref(), Some("local"));
+        let spawned = only_poll_in(&findings, "planted_spin");
+        assert!(spawned.spawned_at.as_ref().unwrap().starts_with(file!()) && spawned.task_id.is_some());
+        assert!(findings.coverage.summary().concat().contains("Only wrapped futures are covered"));
+    });
+}
+
+#[test]
+fn a_nested_poll_is_one_with_the_label_that_took_most_of_it() {
+    isolated(|| {
+        let findings = catch(|| {
+            let handler = async {
+                async { planted_nap(ms(20)) }.catch_polls("brief").await;
+                async { async { planted_sleep(LONG * 3) }.catch_polls("innermost").await }.catch_polls("middle").await;
+                async { planted_nap(ms(20)) }.catch_polls("last").await;
+            };
+            let runtime = runtime(1);
+            runtime.block_on(runtime.spawn(handler.catch_polls("outer"))).unwrap();
+            let own_work = async {
+                async { planted_nap(ms(20)) }.catch_polls("brief").await;
+                planted_spin(LONG * 2);
+            };
+            runtime.block_on(runtime.spawn(own_work.catch_polls("outer"))).unwrap();
+        });
+        let poll = only_poll_in(&findings, "planted_sleep");
+        assert_eq!(poll.label.as_deref(), Some("innermost"));
+        assert!(poll.duration_ns > 785_000_000 && poll.spawned_at.is_some());
+        assert_eq!(only_poll_in(&findings, "planted_spin").label.as_deref(), Some("outer"));
+        assert_eq!(findings.coverage.polls_seen.total(), 2);
+    });
+}
+
+#[test]
+fn allowed_calls_excuse_only_their_own_time() {
+    isolated(|| {
+        let catcher = Catcher::builder("a.jfr").threshold(ms(100)).start().unwrap();
+        hooked(|| allow_blocking(|| allow_blocking(|| planted_spin(LONG))));
+        hooked(|| {
+            allow_blocking(|| planted_nap(LONG * 3));
+            planted_sleep(LONG);
+        });
+        catcher.flush().unwrap();
+        assert_eq!((catcher.counters().excused, catcher.counters().long_polls), (1, 1));
+        catcher.stop().unwrap();
+        let findings = analyse(".");
+        assert!(only_poll_in(&findings, "planted_spin").excused);
+        let causes = pollcatch_report::rank(&findings.polls, &[]);
+        assert_eq!(
+            causes.iter().map(|cause| &*cause.culprit.as_ref().unwrap().function).collect::<Vec<_>>(),
+            ["it::support::planted_sleep"]
+        );
+        assert!(causes[0].lengths.total < only_poll_in(&findings, "planted_nap").duration_ns - 740_000_000);
+    });
+}
+
+#[test]
+fn spawn_blocking_and_block_in_place_are_not_blamed_but_the_new_worker_is() {
+    isolated(|| {
+        let catcher = Catcher::builder("a.jfr").threshold(ms(200)).start().unwrap();
+        let runtime = runtime(1);
+        runtime.block_on(runtime.spawn_blocking(|| planted_spin(LONG))).unwrap();
+        runtime.block_on(runtime.spawn(async { tokio::task::block_in_place(|| planted_nap(LONG * 2)) })).unwrap();
+        runtime.block_on(runtime.spawn(async { planted_sleep(LONG * 2) })).unwrap();
+        drop(runtime);
+        catcher.stop().unwrap();
+        let findings = analyse(".");
+        assert!(!findings.polls.iter().any(|poll| sits_in(poll, "planted_spin")));
+        let in_place = only_poll_in(&findings, "planted_nap");
+        assert!(in_place.excused && in_place.excused_ns > 0, "the hand-off shows even where the stack does not");
+        assert!(!only_poll_in(&findings, "planted_sleep").excused);
+    });
+}
+
+#[test]
+fn periodic_sampling_runs_beside_it() {
+    isolated(|| {
+        let catcher =
+            Catcher::builder("a.jfr").sampling(Config::new("unused.jfr").cpu(ms(5)).wall(ms(10))).start().unwrap();
+        planted_spin(ms(100));
+        in_task(|| planted_sleep(LONG));
+        catcher.stop().unwrap();
+        assert_eq!(only_poll_in(&analyse("."), "planted_sleep").source, Source::Catcher);
+        assert!(
+            event_count("a.jfr", "jdk.ExecutionSample") > 5 && event_count("a.jfr", "profiler.WallClockSample") > 10
+        );
+        assert!(payloads("a.jfr", "tokio.PollcatchV1").is_empty() && jfr_files(".").len() == 1);
+    });
+}
+
+#[test]
+fn the_programs_sigvtalrm_handler_is_kept() {
+    isolated(|| {
+        let calls = handle_signal(libc::SIGVTALRM);
+        only_poll_in(&catch(|| in_task(|| planted_sleep(LONG))), "planted_sleep");
+        raise(libc::SIGVTALRM);
+        assert_eq!(calls.load(SeqCst), 1);
+    });
+}
+
+#[test]
+fn a_handler_that_is_taken_away_is_never_signalled() {
+    let ended = isolated(|| {
+        let findings = catch(|| {
+            // SAFETY: the default disposition has no handler.
+            unsafe { libc::signal(libc::SIGVTALRM, libc::SIG_DFL) };
+            hooked(|| planted_sleep(LONG));
+        });
+        assert_eq!((findings.polls.len(), findings.polls[0].samples.len()), (1, 0));
+    });
+    assert_eq!(ended.stderr.matches("replaced the handler").count(), 1);
+}
+
+#[test]
+fn a_timed_read_ends_early_or_if_retried_is_soon_left_alone() {
+    isolated(|| {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let mut socket = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let mut interruptions = 0;
+        catch(|| {
+            socket.set_read_timeout(Some(ms(60_000))).unwrap();
+            hooked(|| assert_eq!(socket.read(&mut [0]).unwrap_err().kind(), std::io::ErrorKind::Interrupted));
+            socket.set_read_timeout(Some(ms(1500))).unwrap();
+            hooked(|| {
+                while socket.read(&mut [0]).unwrap_err().kind() == std::io::ErrorKind::Interrupted {
+                    interruptions += 1;
+                }
+            });
+        });
+        // Three on an idle machine. Signalling at every look would take 16 before the gaps outgrew the timeout.
+        assert!((1..12).contains(&interruptions), "{interruptions}");
+    });
+}
+
+#[test]
+fn polls_under_half_the_threshold_are_never_interrupted() {
+    isolated(|| {
+        let catcher = Catcher::builder("a.jfr").threshold(ms(20_000)).start().unwrap();
+        let mark = Profiler::load().unwrap().sample_mark();
+        (0..50).for_each(|_| hooked(|| planted_sleep(ms(10))));
+        assert_eq!(Profiler::load().unwrap().sample_mark(), mark);
+        catcher.stop().unwrap();
+        let findings = analyse(".");
+        assert!(findings.polls.is_empty() && findings.coverage.saw_polls());
+    });
+}
+
+#[test]
+fn without_hooks_the_file_says_that_no_polls_were_seen() {
+    isolated(|| {
+        let findings = catch(|| {
+            let runtime = tokio::runtime::Runtime::new().unwrap();
+            runtime.block_on(runtime.spawn(async { planted_sleep(ms(30)) })).unwrap();
+        });
+        assert!(findings.coverage.summary().concat().contains("no polls were seen"));
+    });
+}
+
+#[test]
+fn an_overwritten_after_hook_is_not_taken_for_a_stuck_poll() {
+    let ended = isolated(|| {
+        catch(|| {
+            let mut builder = tokio::runtime::Builder::new_current_thread();
+            pollcatch::instrument(&mut builder);
+            let runtime = builder.on_after_task_poll(|_| {}).build().unwrap();
+            (0..3).for_each(|_| runtime.block_on(runtime.spawn(async {})).unwrap());
+        });
+    });
+    assert_eq!(ended.stderr.matches("on_after_task_poll").count(), 1);
+}
+
+#[test]
+fn bad_settings_and_a_second_start_are_errors() {
+    isolated(|| {
+        for threshold in [ms(0), std::time::Duration::MAX] {
+            assert_eq!(
+                Catcher::builder("a.jfr").threshold(threshold).start().unwrap_err().kind(),
+                ErrorKind::InvalidInput
+            );
+        }
+        assert_eq!(Catcher::builder("missing/a.jfr").start().unwrap_err().kind(), ErrorKind::Io);
+        let findings = catch(|| {
+            let again = [
+                Catcher::builder("a.jfr").start().map(drop),
+                Profiler::load().unwrap().start(&Config::new("a.jfr")).map(drop),
+            ];
+            assert!(again.into_iter().all(|result| result.unwrap_err().to_string().contains("already running")));
+            hooked(|| planted_sleep(LONG));
+        });
+        only_poll_in(&findings, "planted_sleep");
+        assert_eq!(jfr_files(".").len(), 1);
+    });
+}
+
+#[test]
+fn the_tower_layer_labels_each_request() {
+    use tower_layer::Layer;
+    use tower_service::Service;
+
+    struct Slow;
+    impl Service<u32> for Slow {
+        type Response = u32;
+        type Error = ();
+        type Future = std::pin::Pin<Box<dyn Future<Output = Result<u32, ()>>>>;
+
+        fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), ()>> {
+            Poll::Ready(Ok(()))
+        }
+
+        fn call(&mut self, request: u32) -> Self::Future {
+            planted_nap(LONG);
+            Box::pin(async move { (planted_sleep(LONG), Ok(request)).1 })
+        }
+    }
+
+    isolated(|| {
+        let layer =
+            pollcatch::tower::CatchPollsLayer::new(|request: &u32| pollcatch::intern_label(&format!("GET /{request}")));
+        let findings = catch(|| assert_eq!(runtime(1).block_on(layer.layer(Slow).call(7)), Ok(7)));
+        for function in ["planted_nap", "planted_sleep"] {
+            assert_eq!(only_poll_in(&findings, function).label.as_deref(), Some("GET /7"));
+        }
+        assert_eq!((0..5000).map(|index| pollcatch::intern_label(&index.to_string())).last(), Some("(other)"));
+    });
+}

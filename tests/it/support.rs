@@ -1,0 +1,274 @@
+//! A process for each test, since the library is global, and ways to plant long polls and read them back.
+
+use pollcatch_report::{Analysis, Findings, Poll};
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::hint::black_box;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitStatus};
+use std::time::{Duration, Instant};
+
+pub fn ms(millis: u64) -> Duration {
+    Duration::from_millis(millis)
+}
+
+/// The file of the library under test.
+pub fn real_library() -> PathBuf {
+    std::env::var_os("ASPROF_LIB").unwrap_or(env!("BUNDLED_LIBRARY").into()).into()
+}
+
+pub fn stand_in(fault: &str) -> PathBuf {
+    Path::new(env!("STAND_INS")).join(format!("{fault}.so"))
+}
+
+pub struct Ended {
+    pub status: ExitStatus,
+    pub stdout: String,
+    pub stderr: String,
+    /// The child's working directory.
+    pub dir: tempfile::TempDir,
+}
+
+/// Runs the calling test again in a new process, in an empty directory, as far as the end of `body`.
+///
+/// `TEST_RUNNER` names a program to run it under, such as qemu or valgrind.
+pub fn child<F: FnOnce()>(env: &[(&str, &OsStr)], body: F) -> Ended {
+    if std::env::var_os("TEST_CHILD").is_some() {
+        fs::remove_file("not-started").unwrap();
+        body();
+        std::process::exit(0);
+    }
+    let path = std::any::type_name::<F>().strip_prefix("it::").unwrap();
+    let runner = std::env::var("TEST_RUNNER").unwrap_or_default();
+    let mut words = runner.split_whitespace().map(PathBuf::from).chain([std::env::current_exe().unwrap()]);
+    let (dir, logs) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let log = |name: &str| logs.path().join(name);
+    fs::write(dir.path().join("not-started"), "").unwrap();
+    let mut process = Command::new(words.next().unwrap())
+        .args(words)
+        .args([path.trim_end_matches("::{{closure}}"), "--exact", "--nocapture", "--include-ignored", "--quiet"])
+        .env("TEST_CHILD", "1")
+        .envs(env.iter().copied())
+        .current_dir(&dir)
+        .stdout(File::create(log("out")).unwrap())
+        .stderr(File::create(log("err")).unwrap())
+        .spawn()
+        .unwrap();
+    let deadline = Instant::now() + Duration::from_secs(300);
+    let status = loop {
+        match process.try_wait().unwrap() {
+            Some(status) => break status,
+            None if Instant::now() > deadline => process.kill().unwrap(),
+            None => std::thread::sleep(ms(5)),
+        }
+    };
+    let read = |name: &str| String::from_utf8_lossy(&fs::read(log(name)).unwrap()).into_owned();
+    let (stdout, stderr) = (read("out").replace("\nrunning 1 test\n", ""), read("err"));
+    assert!(!dir.path().join("not-started").exists(), "the child never reached {path}:\n{stdout}\n{stderr}");
+    Ended { status, stdout, stderr, dir }
+}
+
+/// The same, for a child that must succeed and print nothing to stdout.
+pub fn isolated_with(env: &[(&str, &OsStr)], body: impl FnOnce()) -> Ended {
+    let ended = child(env, body);
+    let end_of =
+        |text: &str| text.lines().rev().take(60).collect::<Vec<_>>().into_iter().rev().collect::<Vec<_>>().join("\n");
+    assert!(ended.status.success(), "{}:\n{}", ended.status, end_of(&ended.stderr));
+    assert_eq!(ended.stdout, "");
+    ended
+}
+
+pub fn isolated(body: impl FnOnce()) -> Ended {
+    isolated_with(&[], body)
+}
+
+pub fn eventually(what: &str, mut done: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while !done() {
+        assert!(Instant::now() < deadline, "never happened: {what}");
+        std::thread::sleep(ms(5));
+    }
+}
+
+/// Visits every chunk, all of which must be whole, and returns how many there are.
+pub fn chunks(path: impl AsRef<Path>, mut visit: impl FnMut(&asprof_jfr::Chunk<'_>)) -> usize {
+    let mut reader = asprof_jfr::Reader::new(File::open(path).unwrap());
+    let mut count = 0;
+    while let Some(chunk) = reader.next_chunk().unwrap() {
+        assert!(chunk.is_finished());
+        chunk.event_counts().unwrap();
+        visit(&chunk);
+        count += 1;
+    }
+    count
+}
+
+pub fn event_count(path: impl AsRef<Path>, name: &str) -> u64 {
+    let mut count = 0;
+    chunks(path, |chunk| count += chunk.event_counts().unwrap().get(name).unwrap_or(&0));
+    count
+}
+
+pub fn settings(path: impl AsRef<Path>) -> BTreeMap<String, String> {
+    let mut all = BTreeMap::new();
+    chunks(path, |chunk| {
+        all.extend(chunk.settings().unwrap().iter().map(|(name, value)| (name.to_string(), value.to_string())))
+    });
+    all
+}
+
+pub fn payloads(path: impl AsRef<Path>, name: &str) -> Vec<Vec<u8>> {
+    let mut all = Vec::new();
+    chunks(path, |chunk| {
+        all.extend(
+            chunk.user_events().map(Result::unwrap).filter(|event| event.name == name).map(|event| event.data.to_vec()),
+        )
+    });
+    all
+}
+
+pub fn jfr_files(dir: impl AsRef<Path>) -> Vec<PathBuf> {
+    let mut files: Vec<PathBuf> = fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path()).collect();
+    files.retain(|file| file.extension() == Some("jfr".as_ref()));
+    files.sort();
+    files
+}
+
+/// Joins whatever is readable of the folder's recordings.
+pub fn analyse(dir: impl AsRef<Path>) -> Findings {
+    let mut analysis = Analysis::default();
+    for file in jfr_files(dir) {
+        let mut reader = asprof_jfr::Reader::new(File::open(file).unwrap());
+        while let Ok(Some(chunk)) = reader.next_chunk() {
+            analysis.add_chunk(&chunk).unwrap();
+        }
+    }
+    analysis.finish()
+}
+
+pub fn sits_in(poll: &Poll, function: &str) -> bool {
+    poll.samples.iter().any(|sample| sample.stack.iter().any(|frame| frame.symbol().contains(function)))
+}
+
+/// The one poll with this function in its stack. A busy machine makes other polls long, so tests never count them all.
+#[track_caller]
+pub fn only_poll_in<'a>(findings: &'a Findings, function: &str) -> &'a Poll {
+    let polls: Vec<&Poll> = findings.polls.iter().filter(|poll| sits_in(poll, function)).collect();
+    let describe = |poll: &Poll| {
+        let culprit = |stack: &asprof_jfr::Stack| {
+            pollcatch_report::symbols::culprit(stack, &[]).map(|(_, culprit)| culprit.function)
+        };
+        format!(
+            "{} ns: {:?}",
+            poll.duration_ns,
+            poll.stacks().into_iter().map(|(stack, nanos)| (culprit(stack), nanos)).collect::<Vec<_>>()
+        )
+    };
+    assert_eq!(
+        polls.len(),
+        1,
+        "polls in {function}, of {:#?}",
+        findings.polls.iter().map(describe).collect::<Vec<_>>()
+    );
+    polls[0]
+}
+
+/// Long enough that no load keeps the watchdog from sampling it.
+pub const LONG: Duration = Duration::from_millis(250);
+
+/// Each planted function ends differently, or the compiler would merge them or drop their frames.
+#[inline(never)]
+pub fn planted_sleep(length: Duration) {
+    std::thread::sleep(length);
+    black_box(1);
+}
+
+#[inline(never)]
+pub fn planted_nap(length: Duration) {
+    std::thread::sleep(length);
+    black_box(2);
+}
+
+pub fn thread_cpu() -> Duration {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: `time` is writable.
+    unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time) };
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
+
+/// Uses this much CPU time, however long that takes.
+#[inline(never)]
+pub fn planted_spin(cpu: Duration) {
+    let start = thread_cpu();
+    while thread_cpu() - start < cpu {
+        let mut round = 0;
+        while black_box(round) < 20_000 {
+            round += 1;
+        }
+    }
+}
+
+pub fn hooked(poll: impl FnOnce()) {
+    pollcatch::before_poll_hook();
+    poll();
+    pollcatch::after_poll_hook();
+}
+
+pub fn runtime(workers: usize) -> tokio::runtime::Runtime {
+    let mut builder = tokio::runtime::Builder::new_multi_thread();
+    pollcatch::instrument(builder.worker_threads(workers).thread_name("worker").enable_all());
+    builder.build().unwrap()
+}
+
+pub fn thread_id() -> u64 {
+    // SAFETY: it has no preconditions.
+    unsafe { libc::gettid() as u64 }
+}
+
+pub fn count_entries(dir: &str) -> usize {
+    fs::read_dir(dir).unwrap().count()
+}
+
+/// Makes writes past this size fail, as on a full disk.
+pub fn limit_file_size(bytes: u64) {
+    // SAFETY: the limit is a valid value, and ignoring SIGXFSZ needs no handler.
+    unsafe {
+        libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
+        assert_eq!(
+            libc::setrlimit(libc::RLIMIT_FSIZE, &libc::rlimit { rlim_cur: bytes, rlim_max: libc::RLIM_INFINITY }),
+            0
+        );
+    }
+}
+
+/// Installs a handler that counts the signal's deliveries.
+pub fn handle_signal(signal: i32) -> &'static std::sync::atomic::AtomicU32 {
+    static CALLS: std::sync::atomic::AtomicU32 = std::sync::atomic::AtomicU32::new(0);
+    extern "C" fn count(_: i32) {
+        CALLS.fetch_add(1, std::sync::atomic::Ordering::SeqCst);
+    }
+    // SAFETY: the handler is async-signal-safe.
+    unsafe { libc::signal(signal, count as extern "C" fn(i32) as usize) };
+    &CALLS
+}
+
+pub fn raise(signal: i32) {
+    // SAFETY: it has no preconditions.
+    unsafe { libc::raise(signal) };
+}
+
+/// Runs `body` in a forked child, which then leaves through `exit`. Returns its exit status.
+pub fn in_forked_child(body: impl FnOnce() -> i32) -> i32 {
+    // SAFETY: the child uses the allocator, which glibc keeps usable across a fork, and our own API.
+    unsafe {
+        let pid = libc::fork();
+        if pid == 0 {
+            libc::exit(std::panic::catch_unwind(std::panic::AssertUnwindSafe(body)).unwrap_or(101));
+        }
+        let mut status = 0;
+        eventually("the forked child's exit", || libc::waitpid(pid, &mut status, libc::WNOHANG) == pid);
+        assert!(libc::WIFEXITED(status), "the forked child died of signal {}", libc::WTERMSIG(status));
+        libc::WEXITSTATUS(status)
+    }
+}
