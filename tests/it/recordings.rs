@@ -300,11 +300,15 @@ fn a_write_that_fails_at_any_point_is_an_error() {
         };
         attempt().unwrap();
         let len = fs::metadata("a.jfr").unwrap().len();
-        for limit in (0..len - 40).step_by(397).chain(len - 80..len - 40) {
+        for limit in (0..len).step_by(397).chain(len - 40..len) {
             limit_file_size(limit);
-            let error = attempt().expect_err(&format!("cut at {limit} of {len}"));
+            let result = attempt();
             limit_file_size(libc::RLIM_INFINITY);
-            assert!(error.kind() == ErrorKind::Io && error.to_string().contains("disk may be full"), "{error}");
+            match result {
+                Err(error) => assert!(error.kind() == ErrorKind::Io && error.to_string().contains("disk may be full")),
+                // The size varies a little, so this file may have fitted.
+                Ok(()) => assert_eq!((chunks("a.jfr", |_| {}), payloads("a.jfr", "filler").len()), (2, 5)),
+            }
             assert_eq!(profiler.status().unwrap(), Status::Idle);
         }
         attempt().unwrap();

@@ -35,6 +35,15 @@ impl<K: Eq + Hash> Table<K> {
     }
 }
 
+fn make_printable(value: &mut Value) {
+    match value {
+        Value::String(text) => *text = printable(text).into_owned(),
+        Value::Array(items) => items.iter_mut().for_each(make_printable),
+        Value::Object(fields) => fields.values_mut().for_each(make_printable),
+        _ => {}
+    }
+}
+
 pub fn write(out: &mut dyn Write, polls: &Polls, causes: &[Cause], mut report: Value) -> io::Result<()> {
     let all = &polls.findings.polls;
     let mut shown: Vec<(usize, usize)> = causes
@@ -56,22 +65,18 @@ pub fn write(out: &mut dyn Write, polls: &Polls, causes: &[Cause], mut report: V
                 Owner::Library => "library",
                 Owner::Crate(_) => "own",
             };
-            frames.number(
-                Arc::clone(frame),
-                || json!({"name": printable(&symbols::function(frame.symbol())), "kind": kind}),
-            )
+            frames.number(Arc::clone(frame), || json!({"name": symbols::function(frame.symbol()), "kind": kind}))
         };
         let mut stack = |(stack, nanos): (Stack, u64)| {
             json!([stacks.number(Arc::clone(&stack), || stack.iter().map(&mut frame).collect()), nanos])
         };
-        let thread_name =
-            || format!("{} {}", printable(poll.thread_name.as_deref().unwrap_or("thread")), poll.thread_id).into();
+        let thread_name = || format!("{} {}", poll.thread_name.as_deref().unwrap_or("thread"), poll.thread_id).into();
         rows.push(json!({
             "cause": cause,
             "ms": poll.start_unix_ns.saturating_sub(origin) as f64 / 1e6,
             "ns": poll.duration_ns,
             "thread": threads.number((poll.process_id, poll.thread_id), thread_name),
-            "site": poll.label.as_deref().or(poll.spawned_at.as_deref()).map(printable),
+            "site": poll.label.as_deref().or(poll.spawned_at.as_deref()),
             "state": if poll.finished { poll.activity.to_string() } else { format!("{}, unfinished", poll.activity) },
             "stacks": blamed_stacks(poll).into_iter().map(&mut stack).collect::<Vec<_>>(),
         }));
@@ -82,6 +87,7 @@ pub fn write(out: &mut dyn Write, polls: &Polls, causes: &[Cause], mut report: V
         report[name] = values.into();
     }
 
+    make_printable(&mut report);
     // Inside a script element, only `<` can end the data early.
     let data = report.to_string().replace('<', "\\u003c");
     let (style, body, script) =

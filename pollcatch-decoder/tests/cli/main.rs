@@ -1,0 +1,11 @@
+//! The decoder, run as users run it.
+//!
+//! `tests/recordings` holds a file of each format version, made by the `make_fixture` example. They never change.
+#![cfg(unix)]
+
+mod commands;
+mod files;
+mod hostile;
+mod page;
+mod shared;
+mod support;
