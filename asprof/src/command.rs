@@ -282,9 +282,11 @@ fn thread_ids(value: &str) -> Result<Vec<u32>, Error> {
     let mut ids = Vec::new();
     for part in value.split(';').filter(|part| !part.is_empty()) {
         let (first, last) = part.split_once('-').unwrap_or((part, part));
-        ids.extend(
-            (number::<u32>("filter", first, PLAIN)?..=number("filter", last, PLAIN)?).take(Options::MAX_FILTER + 1),
-        );
+        let range = number::<u32>("filter", first, PLAIN)?..=number("filter", last, PLAIN)?;
+        if range.is_empty() {
+            return Err(Error::invalid(format!("`filter={part}` names no thread; write the lower id first")));
+        }
+        ids.extend(range.take(Options::MAX_FILTER + 1));
         if ids.len() > Options::MAX_FILTER {
             return Err(Error::refused("filter", format_args!("it names more than {} threads", Options::MAX_FILTER)));
         }

@@ -17,6 +17,7 @@ pub struct Driver {
     opened: Instant,
     /// When a write or a rotation last failed. The file is replaced a second later.
     failed: Option<Instant>,
+    over_budget: bool,
 }
 
 impl Driver {
@@ -32,10 +33,11 @@ impl Driver {
         let old = if rotation.is_some() { OldFile::Archive } else { OldFile::Replace };
         let mut options = config.options.clone();
         let id = Session::open(profiler)?.start(&mut options, path.as_deref(), old)?;
-        if let Some(Err(error)) = rotation.as_ref().map(|(rotation, live)| rotation.prune(live)) {
-            crate::warn(format_args!("{error}"));
-        }
-        Ok(Driver { profiler, id, rotation, wall_signal: options.wall_signal, opened: Instant::now(), failed: None })
+        let wall_signal = options.wall_signal;
+        let mut driver =
+            Driver { profiler, id, rotation, wall_signal, opened: Instant::now(), failed: None, over_budget: false };
+        driver.prune();
+        Ok(driver)
     }
 
     /// Starts a rotating recording in which [`wall_signal`](Self::wall_signal) samples the thread that gets it.
@@ -85,23 +87,32 @@ impl Driver {
         Ok(match (&self.rotation, self.failed) {
             (None, _) => false,
             (Some(_), Some(failed)) => failed.elapsed() >= Duration::from_secs(1),
-            (Some((rotation, _)), None) => {
-                rotation.is_due(self.opened.elapsed(), session.our_file().flatten().map_or(0, |jfr| jfr.len()))
-            }
+            (Some((rotation, _)), None) => session
+                .our_file()
+                .flatten()
+                .is_some_and(|jfr| jfr.is_deleted() || rotation.is_due(self.opened.elapsed(), jfr.len())),
         })
     }
 
     /// Moves to a new file, and keeps to the budget.
     pub fn rotate(&mut self) -> Result<Option<Finished>, Error> {
-        let (rotation, live) = self.rotation.as_ref().ok_or_else(|| Error::invalid("the recording does not rotate"))?;
+        let (_, live) = self.rotation.as_ref().ok_or_else(|| Error::invalid("the recording does not rotate"))?;
         let mut session = self.session()?;
         let starts = session.files_started();
         let finished = session.rotate(live);
         self.failed = (session.files_started() == starts).then(Instant::now);
         self.opened = Instant::now();
         drop(session);
-        let pruned = rotation.prune(live);
-        finished.and_then(|finished| pruned.map(|()| finished))
+        self.prune();
+        finished
+    }
+
+    /// A failure here loses nothing that was recorded, so it only warns, once.
+    fn prune(&mut self) {
+        let failure = self.rotation.as_ref().and_then(|(rotation, live)| rotation.prune(live).err());
+        if !std::mem::replace(&mut self.over_budget, failure.is_some()) {
+            failure.inspect(|error| crate::warn(format_args!("{error}")));
+        }
     }
 
     /// Stops the recording.

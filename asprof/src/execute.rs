@@ -2,7 +2,7 @@
 
 use crate::command::{Action, Command, Format};
 use crate::ffi::os;
-use crate::file::{self, MAGIC};
+use crate::file;
 use crate::session::{OldFile, Session, not_running};
 use crate::{Error, Profiler};
 use std::fs::File;
@@ -78,7 +78,7 @@ fn write_text(session: &mut Session, action: Action, format: &str, command: &Com
     if action == Action::Stop && running {
         session.stop("stop")?;
     }
-    let text = session.run(&format!("dump,{items}"))?;
+    let text = session.run_apart(&format!("dump,{items}"))?;
     let Some((mut file, path)) = file.zip(command.file.as_deref()) else { return Ok(text) };
     let written = file.set_len(0).and_then(|()| file.write_all(text.as_bytes()));
     written.map(|()| String::new()).map_err(|error| Error::io("write", path, error))
@@ -88,9 +88,6 @@ fn write_text(session: &mut Session, action: Action, format: &str, command: &Com
 fn is_being_recorded(session: &Session, file: &File) -> bool {
     match session.our_file() {
         Some(ours) => ours.is_some_and(|ours| os::is_same_file(&ours.file, file)),
-        None => {
-            let mut magic = [0; 4];
-            os::read_at(file, &mut magic, 0).is_ok() && magic == *MAGIC && !os::other_descriptors(file).is_empty()
-        }
+        None => file::starts_as_recording(file) && !os::other_descriptors(file).is_empty(),
     }
 }

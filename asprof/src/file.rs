@@ -23,6 +23,11 @@ pub(crate) fn open_regular(path: &Path) -> Result<File, Error> {
     if file.metadata().is_ok_and(|metadata| metadata.is_file()) { Ok(file) } else { Err(not_regular()) }
 }
 
+pub(crate) fn starts_as_recording(file: &File) -> bool {
+    let mut magic = [0; 4];
+    os::read_at(file, &mut magic, 0).is_ok() && magic == *MAGIC
+}
+
 /// Finished chunks of a recording, to read back.
 #[derive(Debug)]
 pub struct Finished {
@@ -45,11 +50,14 @@ pub(crate) struct JfrFile {
     pub(crate) path: PathBuf,
     /// Everything before this offset is whole chunks.
     checked: u64,
+    /// False for a file that never had a name, such as a memfd.
+    linked: bool,
 }
 
 impl JfrFile {
     pub(crate) fn open(path: &Path) -> Result<JfrFile, Error> {
-        Ok(JfrFile { file: Arc::new(open_regular(path)?), path: path.into(), checked: 0 })
+        let file = open_regular(path)?;
+        Ok(JfrFile { linked: os::is_linked(&file), file: Arc::new(file), path: path.into(), checked: 0 })
     }
 
     /// Opens a file to add chunks to. It must be empty or hold whole ones.
@@ -63,6 +71,15 @@ impl JfrFile {
 
     pub(crate) fn len(&self) -> u64 {
         self.file.metadata().map_or(0, |metadata| metadata.len())
+    }
+
+    pub(crate) fn is_deleted(&self) -> bool {
+        self.linked && !os::is_linked(&self.file)
+    }
+
+    /// Changes when the file is written.
+    pub(crate) fn stamp(&self) -> (u64, Option<std::time::SystemTime>) {
+        (self.len(), self.file.metadata().and_then(|metadata| metadata.modified()).ok())
     }
 
     /// The size of the chunks that have not been checked yet.
@@ -97,6 +114,9 @@ impl JfrFile {
 
     /// Checks the chunks finished since the last call. There must be one, and after a stop nothing else.
     pub(crate) fn check(&mut self, stopped: bool) -> Result<Finished, Error> {
+        if self.is_deleted() {
+            return Err(Error::new(ErrorKind::Io, format!("{:?} was deleted while it was being recorded", self.path)));
+        }
         let start = self.checked;
         while let Some(len) = self.whole_chunk_len(self.checked) {
             self.checked += len;
@@ -158,6 +178,8 @@ impl Backup {
     /// `None` if there is nothing to lose or it cannot be moved, and for a link, which must keep its target.
     pub(crate) fn take(path: &Path) -> Option<Backup> {
         fs::symlink_metadata(path).ok().filter(|old| old.is_file() && old.len() > 0)?;
+        // A file that cannot be written must not be replaced either.
+        open_regular(path).ok()?;
         let aside = path.with_file_name(format!(".asprof-{}.old", std::process::id()));
         fs::rename(path, &aside).ok()?;
         Some(Backup { original: path.into(), aside })

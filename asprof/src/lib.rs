@@ -53,7 +53,7 @@ pub use version::Version;
 #[doc(hidden)]
 pub mod __private {
     pub use crate::driver::Driver;
-    pub use crate::ffi::Library;
+    pub use crate::ffi::{Library, cached_sample_mark};
     pub use crate::file::Finished;
     pub use crate::session::is_between_chunks;
 

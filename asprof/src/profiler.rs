@@ -74,7 +74,7 @@ impl Profiler {
 
     /// The same samples as [`collapsed`](Self::collapsed), as a self-contained HTML flame graph.
     pub fn flame_graph(&self, title: &str) -> Result<String, Error> {
-        Session::open(*self)?.run(&format!("dump,flamegraph,{}", command::title_item(title)))
+        Session::open(*self)?.run_apart(&format!("dump,flamegraph,{}", command::title_item(title)))
     }
 
     /// Registers a custom event's name, of 1 to 1,024 bytes. Needs 4.1.

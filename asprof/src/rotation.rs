@@ -1,6 +1,6 @@
 //! When a recording moves to a new file, and which old files are kept.
 
-use crate::Error;
+use crate::{Error, file};
 use std::ffi::OsStr;
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -9,8 +9,8 @@ use std::time::{Duration, SystemTime};
 /// Rotation by time or size, under a disk budget.
 ///
 /// The configured path is always the live file. Rotation, and a start that finds an old file there, move it to
-/// `STEM.UTC-TIME.jfr` beside it, such as `profile.20261225T060102.123456Z.jfr`. The budget deletes only files of
-/// that pattern, oldest first. Events are dropped during the few milliseconds that a rotation takes.
+/// `STEM.UTC-TIME.jfr` beside it, such as `profile.20261225T060102.123456Z.jfr`. The budget deletes only recordings
+/// of that pattern, oldest first. Events are dropped during the few milliseconds that a rotation takes.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Rotation {
@@ -89,16 +89,19 @@ impl Rotation {
             .collect();
         rotated.sort_unstable();
         let mut total = self.size_limit();
+        let mut result = Ok(());
         for (path, len) in rotated.iter().rev() {
             total = total.saturating_add(*len);
+            // A start moves aside whatever is at its path, even a file that it was given by mistake.
             if total > self.budget
+                && fs::File::open(path).is_ok_and(|old| file::starts_as_recording(&old))
                 && let Err(error) = fs::remove_file(path)
                 && error.kind() != std::io::ErrorKind::NotFound
             {
-                return Err(Error::io("keep to the disk budget by deleting", path, error));
+                result = Err(Error::io("keep to the disk budget by deleting", path, error));
             }
         }
-        Ok(())
+        result
     }
 }
 
@@ -148,10 +151,12 @@ mod tests {
         let others =
             ["app.jfr", "app.notes.jfr", "app2.20250101T000000.000000Z.jfr", "app.20250101T000000.000000Z.jfr.gz"];
         for name in ours.iter().chain(&others) {
-            fs::write(dir.path().join(name), vec![0; 40 << 10]).unwrap();
+            fs::write(dir.path().join(name), file::MAGIC.repeat(10 << 10)).unwrap();
         }
+        let mistaken = dir.path().join("app.20240101T000000.000000Z.jfr");
+        fs::write(&mistaken, "not a recording").unwrap();
         Rotation::new().budget(128 << 10).prune(&dir.path().join("app.jfr")).unwrap();
         assert_eq!(ours.map(|name| dir.path().join(name).exists()), [false, true, true]);
-        assert!(others.iter().all(|name| dir.path().join(name).exists()));
+        assert!(mistaken.exists() && others.iter().all(|name| dir.path().join(name).exists()));
     }
 }

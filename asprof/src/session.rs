@@ -7,6 +7,10 @@ use crate::{Clock, Error, ErrorKind, LogLevel, Profiler, Status, rotation, signa
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::thread;
+use std::time::Duration;
+
+const LIBRARY_THREAD: &str = "async-profiler";
 
 struct State {
     active: Option<Active>,
@@ -73,6 +77,19 @@ impl Session {
         };
         os::with_sigio(|| {
             self.profiler.library.execute(&self.commands, &format!("log=stderr,loglevel={level},{command}"))
+        })
+    }
+
+    /// Runs a command on a thread of its own. A flame graph recurses once a frame, more than the caller's stack may
+    /// hold, and the threads that a start creates inherit this one's name.
+    pub(crate) fn run_apart(&self, command: &str) -> Result<String, Error> {
+        let failed =
+            |cause: String| Error::new(ErrorKind::Io, format!("cannot run a thread for the profiler: {cause}"));
+        thread::scope(|scope| {
+            let builder = thread::Builder::new().name(LIBRARY_THREAD.into()).stack_size(16 << 20);
+            let spawned =
+                builder.spawn_scoped(scope, || self.run(command)).map_err(|error| failed(error.to_string()))?;
+            spawned.join().unwrap_or_else(|_| Err(failed("it panicked".into())))
         })
     }
 
@@ -150,6 +167,7 @@ impl Session {
             self.state.last_shape = Some(shape);
             let command = format!("{},{items}", if old == OldFile::Append { "resume" } else { "start" });
             self.launch(&command, file.as_ref())?;
+            await_sampler(options);
             self.confirm(file.as_ref()).map(|()| file)
         })();
         if let Some(backup) = backup {
@@ -167,9 +185,13 @@ impl Session {
     }
 
     fn launch(&self, command: &str, file: Option<&JfrFile>) -> Result<(), Error> {
-        let Some(jfr) = file else { return self.run(command).map(drop) };
-        let started = self.run(&format!("{command},file={}", os::plain_name(&jfr.file)));
-        started.map(drop).inspect_err(|_| jfr.discard_unchecked())
+        let Some(jfr) = file else { return self.run_apart(command).map(drop) };
+        let untouched = jfr.stamp();
+        let started = self.run_apart(&format!("{command},file={}", os::plain_name(&jfr.file)));
+        if started.is_err() && jfr.stamp() != untouched {
+            jfr.discard_unchecked();
+        }
+        started.map(drop)
     }
 
     /// After a launch: guards the library's descriptor, and stops again if its first write failed.
@@ -226,7 +248,7 @@ impl Session {
             }
             self.launch(&command, Some(&new))
         });
-        let started = launched.and_then(|()| self.confirm(Some(&new)));
+        let started = launched.map(|()| await_sampler(&options)).and_then(|()| self.confirm(Some(&new)));
 
         let active = self.state.active.as_mut().ok_or_else(not_running)?;
         active.down = started.is_err();
@@ -243,6 +265,19 @@ impl Session {
     /// Counts the starts and rotations that succeeded.
     pub(crate) fn files_started(&self) -> u64 {
         self.state.starts
+    }
+}
+
+/// A stop sends the wall-clock sampler one signal, and if that comes before the sampler's sleep, waits out the whole
+/// interval. The sampler is awake mostly just after a start, so with a long interval, wait for it to fall asleep.
+fn await_sampler(options: &Options) {
+    let mut asleep = 0;
+    for _ in 0..10_000 {
+        if asleep == 3 || options.wall.is_none_or(|interval| interval <= Duration::from_secs(1)) {
+            return;
+        }
+        thread::sleep(Duration::from_micros(300));
+        asleep = if os::is_any_thread_awake(LIBRARY_THREAD) { 0 } else { asleep + 1 };
     }
 }
 

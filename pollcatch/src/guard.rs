@@ -62,6 +62,7 @@ fn least_threshold() -> Option<Duration> {
 struct Guard {
     scope: u64,
     outer_scope: u64,
+    lost_before: u64,
 }
 
 impl Guard {
@@ -80,14 +81,19 @@ impl Guard {
         let scope = SCOPES.fetch_add(1, Relaxed);
         lock(&TESTS).insert(scope, test);
         catcher.set_threshold(least_threshold().unwrap_or(DEFAULT_THRESHOLD));
-        Ok(Guard { scope, outer_scope: hooks::set_scope(scope) })
+        Ok(Guard { scope, outer_scope: hooks::set_scope(scope), lost_before: catcher.counters().lost })
     }
 
-    fn leave(&self) -> Option<(Test, Result<(), crate::Error>)> {
+    fn leave(&self) -> Option<(Test, Result<(), String>)> {
         hooks::set_scope(self.outer_scope);
         let mut shared = lock(&CATCHER);
         let (catcher, _) = shared.as_ref().filter(|_| lock(&TESTS).contains_key(&self.scope))?;
-        let flushed = catcher.flush();
+        let flushed = catcher.flush().map_err(|error| error.to_string()).and_then(|()| {
+            match catcher.counters().lost - self.lost_before {
+                0 => Ok(()),
+                lost => Err(format!("{lost} records of long polls were lost; raise the threshold")),
+            }
+        });
         let test = lock(&TESTS).remove(&self.scope)?;
         match least_threshold() {
             Some(threshold) => catcher.set_threshold(threshold),

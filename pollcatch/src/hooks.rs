@@ -5,7 +5,7 @@
 use crate::slot::{DROPPED, ENDED, Kind, Owner, SETTINGS, Sighting, Slot, Task};
 use crate::warn::warn_once;
 use crate::{clock, os};
-use asprof::__private::{Library, is_forked_child};
+use asprof::__private::{Library, cached_sample_mark, is_forked_child};
 use asprof::{ErrorKind, Event, SampleMark};
 use pollcatch_report::payload::PollV1;
 use std::cell::Cell;
@@ -49,6 +49,10 @@ struct GiveBackSlot;
 impl Drop for GiveBackSlot {
     fn drop(&mut self) {
         LOCAL.with(|local| {
+            // `process::exit` inside a poll comes here before any exit handler runs.
+            if let Some(slot) = local.watched.get().filter(|_| local.depth.get() > 0) {
+                local.end(slot.label.get());
+            }
             local.watched.set(None);
             local.mark.set(None);
             // In a forked child, the locks' holders may not exist.
@@ -75,24 +79,31 @@ thread_local! {
     static GIVE_BACK_SLOT: GiveBackSlot = const { GiveBackSlot };
 }
 
+/// `LocalKey::with` is not marked inline, and a call to it would cost more than all else here but the counter.
+#[inline(always)]
+fn with_local(work: impl FnOnce(&Local)) {
+    let _ = LOCAL.try_with(work);
+}
+
 /// Call on the polling thread just before a poll. Pairs of hooks may nest, and only the outermost counts.
 ///
 /// No set-up is needed. The hooks work once `asprof::Profiler::load` has run, or if async-profiler was in the process
 /// before their first call; until then they cost a load and a branch. Under a [`Catcher`](crate::Catcher) every long
 /// poll is recorded. Otherwise a poll is recorded, as `tokio.PollcatchV1`, only if a sample hit it.
-#[inline]
 pub fn before_poll_hook() {
     before(Kind::Hooks, Task::default);
 }
 
 /// Call on the polling thread just after a poll. Without a matching [`before_poll_hook`], it does nothing.
-#[inline]
 pub fn after_poll_hook() {
-    LOCAL.with(|local| match local.depth.get() {
-        0 => {}
-        1 => local.end(""),
-        depth => local.depth.set(depth - 1),
-    });
+    with_local(
+        #[inline(always)]
+        |local| match local.depth.get() {
+            0 => {}
+            1 => local.end(""),
+            depth => local.depth.set(depth - 1),
+        },
+    );
 }
 
 #[inline(always)]
@@ -105,34 +116,47 @@ fn stack_position() -> usize {
 pub(crate) fn before(kind: Kind, task: impl FnOnce() -> Task) {
     let Some(library) = Library::current() else { return };
     let frame = stack_position();
-    LOCAL.with(|local| {
-        if local.depth.get() == 0 || !local.nest(kind, frame) {
-            local.begin(library, kind, frame, task);
-        }
-    });
+    with_local(
+        #[inline(always)]
+        |local| match local.depth.get() {
+            0 => local.begin(library, kind, frame, task),
+            _ => local.begin_nested(library, kind, frame, task()),
+        },
+    );
 }
 
+// Each path ends in at most one call, so that the short one needs no stack frame.
 impl Local {
     #[inline(always)]
     fn begin(&self, library: Library, kind: Kind, frame: usize, task: impl FnOnce() -> Task) {
         self.depth.set(1);
         self.frame.set(frame);
         if SETTINGS.catching.load(Relaxed) {
-            let slot = self.slot.get().or_else(|| self.take_slot(kind));
-            self.watched.set(slot);
-            if let Some(slot) = slot {
-                let start = clock::now();
-                self.start.set(start);
-                slot.begin(kind, task(), start);
-                return;
-            }
+            return self.begin_watched(kind, task());
         }
         self.watched.set(None);
         self.start.set(clock::counter());
-        let mark = library.sample_mark();
-        self.mark.set(mark);
-        if mark.is_none() {
-            warn_no_counter();
+        match cached_sample_mark() {
+            Some(mark) => self.mark.set(Some(mark)),
+            None => self.fetch_mark(library),
+        }
+    }
+
+    #[inline(never)]
+    fn begin_watched(&self, kind: Kind, task: Task) {
+        let slot = self.slot.get().or_else(|| self.take_slot(kind));
+        self.watched.set(slot);
+        let Some(slot) = slot else { return self.mark.set(None) };
+        let start = clock::now();
+        self.start.set(start);
+        slot.begin(kind, task, start);
+    }
+
+    #[cold]
+    fn fetch_mark(&self, library: Library) {
+        self.mark.set(library.sample_mark());
+        if self.mark.get().is_none() {
+            warn_once!("polls are not being recorded: async-profiler gave no sample counter; use version 4.1 or newer");
         }
     }
 
@@ -141,20 +165,25 @@ impl Local {
     fn end(&self, label: &'static str) {
         self.depth.set(0);
         if let Some(slot) = self.watched.get() {
-            let end = clock::now();
-            if end.saturating_sub(self.start.get()) >= SETTINGS.threshold.load(Relaxed) {
-                self.report(slot, end, label);
-            }
-            // After the report, so that the watchdog never sees the poll gone before it can see it queued.
-            slot.start.store(0, Release);
-        } else if Library::current().and_then(Library::sample_mark) != self.mark.get() {
-            self.emit_sampled();
+            self.end_watched(slot, label);
+        } else if cached_sample_mark().is_none_or(|mark| Some(mark) != self.mark.get()) {
+            self.emit_if_sampled();
         }
     }
 
-    /// Counts a nested call. Returns false if it shows that the outermost one was never paired.
+    #[inline(never)]
+    fn end_watched(&self, slot: &Slot, label: &'static str) {
+        let end = clock::now();
+        if end.saturating_sub(self.start.get()) >= SETTINGS.threshold.load(Relaxed) {
+            self.report(slot, end, label);
+        }
+        // After the report, so that the watchdog never sees the poll gone before it can see it queued.
+        slot.start.store(0, Release);
+    }
+
+    /// Counts a nested call, unless it shows that the outermost one was never paired.
     #[cold]
-    fn nest(&self, kind: Kind, frame: usize) -> bool {
+    fn begin_nested(&self, library: Library, kind: Kind, frame: usize, task: Task) {
         let (depth, mut notes) = (self.depth.get(), self.notes());
         // A poll that is really nested runs deeper in the stack than the hook of the poll around it.
         let beside = depth == 1 && frame >= self.frame.get();
@@ -166,10 +195,9 @@ impl Local {
                  you set `on_after_task_poll`, call `pollcatch::after_poll_hook` in it"
             );
             self.watched.take().inspect(|slot| slot.start.store(0, Release));
-            return false;
+            return self.begin(library, kind, frame, || task);
         }
         self.depth.set(depth + 1);
-        true
     }
 
     fn notes(&self) -> Notes {
@@ -224,11 +252,12 @@ impl Local {
     }
 
     #[cold]
-    fn emit_sampled(&self) {
+    fn emit_if_sampled(&self) {
         static SAMPLED_POLL: Event = Event::new(PollV1::NAME);
         let before = self.start.get();
         let poll = PollV1 { before, after: clock::counter().max(before) };
-        if self.mark.get().is_some()
+        let marks = self.mark.get().zip(Library::current().and_then(Library::sample_mark));
+        if marks.is_some_and(|(before, after)| before != after)
             && !SETTINGS.catching.load(Relaxed)
             && let Err(error) = SAMPLED_POLL.emit(&poll.encode())
             && error.kind() != ErrorKind::Closed
@@ -236,11 +265,6 @@ impl Local {
             warn_once!("polls are not being recorded: {error}");
         }
     }
-}
-
-#[cold]
-fn warn_no_counter() {
-    warn_once!("polls are not being recorded: async-profiler gave no sample counter; use version 4.1 or newer");
 }
 
 /// Marks this thread's polls as a test's. Returns the previous mark.
@@ -268,7 +292,7 @@ impl Wrapped {
     pub(crate) fn enter(kind: Kind, label: &'static str, task: impl FnOnce() -> Task) -> Wrapped {
         let mut wrapped = Wrapped { label, outer_depth: None, outer_label: None, nested_since: None };
         let Some(library) = Library::current() else { return wrapped };
-        LOCAL.with(|local| {
+        with_local(|local| {
             let depth = local.depth.get();
             wrapped.outer_depth = Some(depth);
             match depth {
@@ -290,7 +314,7 @@ impl Drop for Wrapped {
     #[inline]
     fn drop(&mut self) {
         let Some(outer_depth) = self.outer_depth else { return };
-        LOCAL.with(|local| {
+        with_local(|local| {
             if let Some(since) = self.nested_since {
                 let now = clock::now();
                 let ticks = now.saturating_sub(since);

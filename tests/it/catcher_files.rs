@@ -96,6 +96,19 @@ fn on_a_full_disk_the_service_is_told_and_recording_resumes() {
 }
 
 #[test]
+fn a_live_file_that_is_deleted_is_told_of_and_replaced() {
+    let ended = isolated(|| {
+        let catcher = Catcher::builder("a.jfr").start().unwrap();
+        std::fs::remove_file("a.jfr").unwrap();
+        eventually("a new file", || jfr_files(".").len() == 1 && catcher.flush().is_ok());
+        hooked(|| planted_sleep(LONG));
+        assert!(catcher.stop().is_err());
+        only_poll_in(&analyse("."), "planted_sleep");
+    });
+    assert!(ended.stderr.contains("was deleted"), "{}", ended.stderr);
+}
+
+#[test]
 fn a_recording_that_is_stopped_from_outside_does_not_look_healthy() {
     let ended = isolated(|| {
         let catcher = Catcher::builder("a.jfr").start().unwrap();

@@ -13,6 +13,7 @@ pub const DANGEROUS: &[(&str, &str)] = &[
     ("start,event=ctimer,signal=11,file=b.jfr", "signal=11"),
     ("start,cpu,wall=10ms,signal=27,file=b.jfr", "different signals"),
     ("start,wall=10ms,filter=1-2147483647,file=b.jfr", "filter"),
+    ("start,wall=10ms,filter=20-10,file=b.jfr", "filter"),
     ("start,begin=malloc,end=free,file=b.jfr", "begin"),
     ("start,event=malloc,file=b.jfr", "malloc"),
     ("start,event=context-switches,interval=1,file=b.jfr", "context-switches"),

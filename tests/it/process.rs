@@ -70,6 +70,18 @@ fn exit_with_a_catcher_keeps_its_last_poll() {
 }
 
 #[test]
+fn exit_inside_a_long_poll_keeps_that_poll() {
+    let ended = isolated(|| {
+        let _catcher = Catcher::builder("a.jfr").start().unwrap();
+        hooked(|| {
+            planted_sleep(LONG);
+            std::process::exit(0);
+        });
+    });
+    assert!(analyse(&ended.dir).polls.iter().any(|poll| poll.finished && poll.duration_ns > 240_000_000));
+}
+
+#[test]
 fn exit_races_with_every_call() {
     for _ in 0..6 {
         let ended = isolated(|| {

@@ -183,13 +183,16 @@ fn a_failed_start_loses_no_file() {
                 .kind(),
             ErrorKind::Library
         );
+        // And this one before. A link is written through, so it has no backup.
+        std::os::unix::fs::symlink("old.jfr", "link").unwrap();
+        assert_eq!(profiler.start(&Config::new("link").perf_target_cpu(0)).unwrap_err().kind(), ErrorKind::Library);
         record(&Config::new("a.jfr"), || {
             for path in ["old.jfr", "a.jfr"] {
                 assert_eq!(profiler.start(&Config::new(path)).unwrap_err().kind(), ErrorKind::AlreadyRunning);
             }
         });
         assert_eq!(fs::read("old.jfr").unwrap(), b"precious");
-        assert_eq!((chunks("a.jfr", |_| {}), count_entries(".")), (1, 2));
+        assert_eq!((chunks("a.jfr", |_| {}), count_entries(".")), (1, 3));
     });
 }
 
@@ -227,6 +230,39 @@ fn a_stop_neither_waits_nor_kills_whatever_became_of_sigio() {
             }
             assert_eq!(chunks("a.jfr", |_| {}), 1);
         }
+    });
+}
+
+#[test]
+fn a_stop_right_after_a_start_does_not_wait_out_a_long_interval() {
+    isolated(|| {
+        (0..300).for_each(|_| record(&Config::in_memory().wall(ms(86_400_000)), || {}));
+        assert_eq!(Profiler::load().unwrap().status().unwrap(), Status::Idle);
+    });
+}
+
+#[test]
+fn the_deepest_flame_graph_fits_whatever_the_callers_stack() {
+    fn descend(depth: u32) {
+        if depth == 0 {
+            planted_spin(ms(100))
+        } else {
+            descend(std::hint::black_box(depth - 1))
+        }
+        std::hint::black_box(depth);
+    }
+    isolated(|| {
+        record(&Config::in_memory().cpu(ms(20)).stack_depth(16_384), || descend(3000));
+        let small = std::thread::Builder::new().stack_size(64 << 10);
+        assert!(
+            small
+                .spawn(|| Profiler::load().unwrap().flame_graph("deep"))
+                .unwrap()
+                .join()
+                .unwrap()
+                .unwrap()
+                .contains("descend")
+        );
     });
 }
 

@@ -64,7 +64,8 @@ pub fn child<F: FnOnce()>(env: &[(&str, &OsStr)], body: F) -> Ended {
         }
     };
     let read = |name: &str| String::from_utf8_lossy(&fs::read(log(name)).unwrap()).into_owned();
-    let (stdout, stderr) = (read("out").replace("\nrunning 1 test\n", ""), read("err"));
+    let is_harness = |line: &str| line.is_empty() || line == "running 1 test" || line.ends_with("over 60 seconds");
+    let (stdout, stderr): (String, _) = (read("out").lines().filter(|line| !is_harness(line)).collect(), read("err"));
     assert!(!dir.path().join("not-started").exists(), "the child never reached {path}:\n{stdout}\n{stderr}");
     Ended { status, stdout, stderr, dir }
 }

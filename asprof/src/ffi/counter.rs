@@ -66,24 +66,36 @@ pub(crate) fn restart_counters() {
     EPOCH.fetch_add(1, Ordering::Relaxed);
 }
 
+/// It uses `try_with`, which cannot fail here, because `with` is not marked inline.
+#[inline(always)]
+fn cached_counter() -> Option<u64> {
+    let (epoch, counter) = CACHE.try_with(|cache| (cache.epoch.get(), cache.counter.get())).ok()?;
+    // SAFETY: the epoch is not 0, so the block has not been freed (see the module's comment). Only this thread and
+    // its signal handlers write it.
+    (epoch == EPOCH.load(Ordering::Relaxed)).then(|| unsafe { counter.read_volatile() })
+}
+
+#[inline(always)]
+fn mark(raw: u64) -> Option<SampleMark> {
+    CACHE.try_with(|cache| SampleMark(raw.wrapping_sub(cache.offset.get()))).ok()
+}
+
+/// The thread's mark, if that takes no call into the library.
+#[inline(always)]
+pub fn cached_sample_mark() -> Option<SampleMark> {
+    mark(cached_counter()?)
+}
+
 impl Library {
     /// See [`Profiler::sample_mark`](crate::Profiler::sample_mark).
     #[inline]
     pub fn sample_mark(self) -> Option<SampleMark> {
-        let raw = self.raw_counter()?;
-        Some(SampleMark(raw.wrapping_sub(CACHE.with(|cache| cache.offset.get()))))
+        mark(self.raw_counter()?)
     }
 
     #[inline]
     fn raw_counter(self) -> Option<u64> {
-        let (epoch, counter) = CACHE.with(|cache| (cache.epoch.get(), cache.counter.get()));
-        if epoch == EPOCH.load(Ordering::Relaxed) {
-            // SAFETY: the epoch is not 0, so the block has not been freed (see the module's comment). Only this
-            // thread and its signal handlers write it.
-            Some(unsafe { counter.read_volatile() })
-        } else {
-            self.refill_cache()
-        }
+        cached_counter().or_else(|| self.refill_cache())
     }
 
     #[cold]

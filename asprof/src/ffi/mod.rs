@@ -4,8 +4,8 @@ mod counter;
 #[cfg_attr(not(target_os = "linux"), path = "os_unsupported.rs")]
 pub(crate) mod os;
 
-pub use counter::SampleMark;
 pub(crate) use counter::restart_counters;
+pub use counter::{SampleMark, cached_sample_mark};
 
 use crate::error::UPGRADE;
 use crate::session::Session;

@@ -145,6 +145,17 @@ pub(crate) fn is_same_file(a: &File, b: &File) -> bool {
     matches!((a.metadata(), b.metadata()), (Ok(a), Ok(b)) if (a.dev(), a.ino()) == (b.dev(), b.ino()))
 }
 
+pub(crate) fn is_linked(file: &File) -> bool {
+    file.metadata().is_ok_and(|metadata| metadata.nlink() > 0)
+}
+
+pub(crate) fn is_any_thread_awake(name: &str) -> bool {
+    let is_awake =
+        |stat: String| stat.split_once(&format!(" ({name}) ")).is_some_and(|(_, rest)| !rest.starts_with('S'));
+    let threads = fs::read_dir("/proc/self/task").into_iter().flatten().flatten();
+    threads.filter_map(|thread| fs::read_to_string(thread.path().join("stat")).ok()).any(is_awake)
+}
+
 /// Keeps the descriptor from child programs. Returns whether they would have inherited it.
 pub(crate) fn close_on_exec(fd: i32) -> bool {
     // SAFETY: these calls change only a flag, and fail on a descriptor that is not open.

@@ -66,3 +66,11 @@ pub(crate) fn is_same_file(_: &File, _: &File) -> bool {
 pub(crate) fn close_on_exec(_: i32) -> bool {
     false
 }
+
+pub(crate) fn is_linked(_: &File) -> bool {
+    false
+}
+
+pub(crate) fn is_any_thread_awake(_: &str) -> bool {
+    false
+}

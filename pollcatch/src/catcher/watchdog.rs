@@ -102,13 +102,7 @@ impl Watchdog {
             starts.clear();
             starts.extend(slots.iter().map(|slot| slot.start.load(Acquire)));
             tracks.resize_with(slots.len(), || None);
-            for (sighting, usage) in std::iter::from_fn(|| self.ended.pop()).take(self.ended.capacity()) {
-                let track = tracks
-                    .get_mut(sighting.slot)
-                    .and_then(Option::as_mut)
-                    .filter(|track| track.start == sighting.start);
-                self.pass_on_ended(track.unwrap_or(&mut Track::default()), sighting, usage);
-            }
+            self.drain(&mut tracks);
             for done in syncs {
                 let _ = self.writer.send(Message::Sync(done));
             }
@@ -130,9 +124,18 @@ impl Watchdog {
             let stuck = tracks.iter().flatten().filter(|track| track.reported_in.is_some() && !track.ended);
             self.shared.stuck.store(stuck.count() as u64, Relaxed);
             if stopping {
-                return;
+                // A poll may have ended between the last drain and its look.
+                return self.drain(&mut tracks);
             }
             thread::park_timeout(Duration::from_nanos(self.rate.nanos(wake.saturating_sub(clock::now()))));
+        }
+    }
+
+    fn drain(&self, tracks: &mut [Option<Track>]) {
+        for (sighting, usage) in std::iter::from_fn(|| self.ended.pop()).take(self.ended.capacity()) {
+            let track =
+                tracks.get_mut(sighting.slot).and_then(Option::as_mut).filter(|track| track.start == sighting.start);
+            self.pass_on_ended(track.unwrap_or(&mut Track::default()), sighting, usage);
         }
     }
 

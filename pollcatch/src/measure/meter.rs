@@ -3,6 +3,7 @@
 use super::{Level, Outcome, Probe};
 use crate::clock::{self, Rate};
 use crate::os;
+use std::cell::Cell;
 use std::marker::PhantomData;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -60,6 +61,34 @@ pub(super) struct Meter<L, P: Probe> {
     level: PhantomData<L>,
 }
 
+/// Reading the CPU clock is a system call of up to a microsecond. So a thread is taken to have run throughout any
+/// stretch shorter than this, which is also the most by which a poll's CPU time can be off.
+const CPU_RESOLUTION_NS: u64 = 10_000;
+
+thread_local! {
+    /// When this thread's CPU clock was last read, in ticks, and what it said.
+    static LAST_CPU: Cell<(u64, u64)> = const { Cell::new((0, 0)) };
+}
+
+fn read_cpu() -> u64 {
+    let cpu = os::thread_cpu_ns();
+    LAST_CPU.set((clock::now(), cpu));
+    cpu
+}
+
+/// The time in ticks, and the thread's CPU time then.
+#[inline]
+fn now_with_cpu() -> (u64, u64) {
+    let (now, (then, cpu)) = (clock::now(), LAST_CPU.get());
+    match Rate::get().nanos(now.wrapping_sub(then)) {
+        since @ ..CPU_RESOLUTION_NS => (now, cpu + since),
+        _ => {
+            read_cpu();
+            LAST_CPU.get()
+        }
+    }
+}
+
 /// Ends a poll, even one that panics.
 struct Polling<'a, L: Level, P: Probe> {
     times: &'a mut Times,
@@ -72,11 +101,14 @@ struct Polling<'a, L: Level, P: Probe> {
 impl<L: Level, P: Probe> Drop for Polling<'_, L, P> {
     #[inline]
     fn drop(&mut self) {
-        if L::CPU {
-            self.times.cpu += os::thread_cpu_ns().saturating_sub(self.cpu_at_start);
-        }
         self.last_poll.1 = clock::now();
         let ticks = self.last_poll.1.saturating_sub(self.last_poll.0);
+        if L::CPU {
+            self.times.cpu += match Rate::get().nanos(ticks) {
+                nanos @ ..CPU_RESOLUTION_NS => nanos,
+                nanos => read_cpu().saturating_sub(self.cpu_at_start).min(nanos),
+            };
+        }
         self.times.busy += ticks;
         self.times.longest = self.times.longest.max(ticks);
         self.probe.update();
@@ -111,7 +143,7 @@ impl<L: Level, P: Probe> Meter<L, P> {
     #[inline]
     pub(super) fn poll<F: Future>(&mut self, future: Pin<&mut F>, context: &mut Context<'_>) -> Poll<F::Output> {
         self.probe.iter_mut().for_each(P::prepare);
-        let start = clock::now();
+        let (start, cpu_at_start) = if L::CPU { now_with_cpu() } else { (clock::now(), 0) };
         self.end_gap(start);
         self.times.polls += 1;
         self.last_poll.0 = start;
@@ -120,13 +152,7 @@ impl<L: Level, P: Probe> Meter<L, P> {
             self.tap = Some((Arc::clone(&tap), tap.into()));
         }
         let Meter { times, last_poll, tap, probe: Some(probe), .. } = self else { return Poll::Pending };
-        let _polling = Polling::<L, P> {
-            times,
-            last_poll,
-            probe,
-            cpu_at_start: if L::CPU { os::thread_cpu_ns() } else { 0 },
-            level: PhantomData,
-        };
+        let _polling = Polling::<L, P> { times, last_poll, probe, cpu_at_start, level: PhantomData };
         match tap {
             Some((_, waker)) if L::WAKES => future.poll(&mut Context::from_waker(waker)),
             _ => future.poll(context),

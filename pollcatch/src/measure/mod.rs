@@ -47,7 +47,7 @@ pub struct Basic;
 #[derive(Clone, Copy, Debug)]
 pub struct Wakes;
 
-/// Also CPU time, for two system calls a poll. The default.
+/// Also CPU time, to within 10 µs a poll, for up to two system calls a poll. The default.
 #[derive(Clone, Copy, Debug)]
 pub struct Full;
 

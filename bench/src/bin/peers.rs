@@ -1,0 +1,193 @@
+//! Side by side: no profiler, a `Catcher`, async-profiler-agent's hooks, and dial9. Each job gets a fresh process.
+
+use anyhow::{Result, bail, ensure};
+use async_profiler_agent::pollcatch as agent;
+use benchmarks::{Server, median, ms, planted_sleep, planted_spin, sits_in, this_program, wrk};
+use dial9::analysis::{TraceReader, analysis_events::Dial9Event};
+use dial9::{Dial9HandleTokioExt, RecorderPerfExt, TokioAttachOptions};
+use std::path::Path;
+use std::time::Instant;
+use tokio::runtime::{Builder, Runtime};
+
+const TOOLS: [&str; 4] = ["none", "pollcatch", "agent", "dial9"];
+const PLANTED: usize = 200;
+const LOAD_SECONDS: u64 = 2;
+
+/// Runs the job on a runtime with one worker, under the tool, which writes in `dir`.
+fn under(tool: &str, dir: &Path, job: impl FnOnce(Runtime) -> Result<()>) -> Result<()> {
+    let mut builder = Builder::new_multi_thread();
+    builder.worker_threads(1).enable_all();
+    match tool {
+        "none" => job(builder.build()?)?,
+        "pollcatch" => {
+            let catcher = pollcatch::Catcher::builder(dir.join("ours.jfr")).start()?;
+            pollcatch::instrument(&mut builder);
+            job(builder.build()?)?;
+            catcher.stop()?;
+        }
+        "agent" => {
+            // The agent's own defaults, without its uploader.
+            let config = asprof::Config::new(dir.join("agent.jfr"))
+                .cpu(ms(100))
+                .cpu_engine(asprof::CpuEngine::Auto)
+                .wall(ms(1000));
+            let recording = asprof::Profiler::load()?
+                .start(&config.stack_walk(asprof::StackWalk::Dwarf).log_level(asprof::LogLevel::Error))?;
+            builder.on_before_task_poll(|_| agent::before_poll_hook()).on_after_task_poll(|_| agent::after_poll_hook());
+            job(builder.build()?)?;
+            recording.stop()?;
+        }
+        "dial9" => {
+            let writer = dial9::DiskBuffer::builder().base_path(dir).max_total_size(4 << 30).build()?;
+            let recorder = dial9::recorder(writer).with_cpu_profiling(Default::default()).build();
+            job(recorder
+                .handle()
+                .attach_tokio_runtime(builder, TokioAttachOptions::builder().task_tracking_enabled(true).build())?)?;
+            recorder.graceful_shutdown(ms(60_000));
+        }
+        _ => bail!("unknown tool {tool}"),
+    }
+    Ok(())
+}
+
+async fn yields(count: u32) -> f64 {
+    let start = Instant::now();
+    for _ in 0..count {
+        tokio::task::yield_now().await;
+    }
+    start.elapsed().as_nanos() as f64 / f64::from(count)
+}
+
+fn time_yields(runtime: Runtime) -> Result<()> {
+    // Long stretches, so that a tool's background work falls inside them.
+    let rounds = (0..5).map(|_| runtime.block_on(runtime.spawn(yields(500_000))));
+    println!("{}", median(rounds.collect::<Result<_, _>>()?));
+    Ok(())
+}
+
+fn plant(runtime: Runtime) -> Result<()> {
+    for index in 0..PLANTED {
+        runtime.block_on(runtime.spawn(async move {
+            yields(2000).await;
+            if index.is_multiple_of(2) { planted_sleep(ms(20)) } else { planted_spin(ms(20)) }
+        }))?;
+    }
+    Ok(())
+}
+
+/// How many sleeps and spins have a long poll with the planted function in one of its stacks.
+fn found(tool: &str, dir: &Path) -> Result<[usize; 2]> {
+    let functions = ["planted_sleep", "planted_spin"];
+    if tool != "dial9" {
+        let polls = benchmarks::analyse(dir)?.polls;
+        return Ok(functions.map(|function| {
+            polls.iter().filter(|poll| poll.duration_ns > 10_000_000 && sits_in(poll, function)).count()
+        }));
+    }
+    let (mut starts, mut ends, mut samples) = (Vec::new(), Vec::new(), Vec::new());
+    for file in benchmarks::files_in(dir)?.iter().filter(|file| file.to_string_lossy().contains(".bin")) {
+        for event in TraceReader::new(&file.to_string_lossy())?.all_events {
+            match event {
+                Dial9Event::PollStartEvent(event) => starts.push(event.timestamp_ns),
+                Dial9Event::PollEndEvent(event) => ends.push(event.timestamp_ns),
+                Dial9Event::CpuSampleEvent(event) => samples.push(event),
+                _ => {}
+            }
+        }
+    }
+    starts.sort_unstable();
+    ends.sort_unstable();
+    let long: Vec<_> = starts
+        .iter()
+        .zip(&ends)
+        .map(|(&start, &end)| start..end)
+        .filter(|poll| poll.end > poll.start + 10_000_000)
+        .collect();
+    ensure!(long.len() >= PLANTED, "dial9's trace was misread");
+    // The addresses are this process's own.
+    let is_in = |address: u64, function: &str| {
+        let mut found = false;
+        backtrace::resolve(address as *mut _, |symbol| {
+            found |= symbol.name().is_some_and(|name| name.to_string().contains(function))
+        });
+        found
+    };
+    Ok(functions.map(|function| {
+        let hits: Vec<u64> = samples
+            .iter()
+            .filter(|sample| sample.callchain.iter().any(|&address| is_in(address, function)))
+            .map(|sample| sample.timestamp_ns)
+            .collect();
+        long.iter().filter(|poll| hits.iter().any(|hit| poll.contains(hit))).count()
+    }))
+}
+
+fn run_job(tool: &str, job: &str) -> Result<()> {
+    let dir = tempfile::tempdir()?;
+    match job {
+        "yield" => under(tool, dir.path(), time_yields)?,
+        "serve" => {
+            let router = shop::router()?;
+            under(tool, dir.path(), |runtime| benchmarks::serve(&runtime, router))?;
+            println!("{}", benchmarks::bytes_in(dir.path())?);
+        }
+        _ => {
+            under(tool, dir.path(), plant)?;
+            println!("{:?}", found(tool, dir.path())?);
+        }
+    }
+    Ok(())
+}
+
+fn main() -> Result<()> {
+    let rounds: usize = match &std::env::args().skip(1).collect::<Vec<_>>()[..] {
+        [tool, job] => return run_job(tool, job),
+        [rounds] => rounds.parse()?,
+        _ => 21,
+    };
+    let library = tempfile::tempdir()?;
+    let output = |tool: &str, job: &str| -> Result<String> {
+        let output = this_program(library.path())?.args([tool, job]).stderr(std::process::Stdio::inherit()).output()?;
+        ensure!(output.status.success(), "{tool} failed at {job}");
+        Ok(String::from_utf8(output.stdout)?.trim().into())
+    };
+    // For each tool and round: nanoseconds a yield, requests a second, p99, and bytes.
+    let mut results: [Vec<[f64; 4]>; 4] = Default::default();
+    for round in 0..rounds {
+        for index in (0..4).map(|turn| (turn + round) % 4) {
+            let nanos = output(TOOLS[index], "yield")?.parse()?;
+            let server = Server::start(this_program(library.path())?.args([TOOLS[index], "serve"]))?;
+            let load = wrk(&format!("{}/health", server.url), 32, LOAD_SECONDS)?;
+            results[index].push([nanos, load.per_second, load.p99_us, server.stop()?.trim().parse()?]);
+        }
+    }
+    println!(
+        "{:10}{:>9}{:>9}{:>10}{:>17}{:>9}{:>12}  sleeps and spins found, of {} each",
+        "",
+        "yield ns",
+        "added",
+        "req/s",
+        "vs none",
+        "p99 us",
+        "bytes",
+        PLANTED / 2
+    );
+    for (tool, result) in TOOLS.iter().zip(&results) {
+        let [nanos, per_second, p99, bytes] =
+            [0, 1, 2, 3].map(|column| median(result.iter().map(|round| round[column]).collect()));
+        let paired = || result.iter().zip(&results[0]);
+        let added = median(paired().map(|(round, none)| round[0] - none[0]).collect());
+        let changes: Vec<f64> = paired().map(|(round, none)| (round[1] / none[1] - 1.0) * 100.0).collect();
+        let mean = changes.iter().sum::<f64>() / rounds as f64;
+        // Two standard errors.
+        let error = 2.0
+            * (changes.iter().map(|change| (change - mean).powi(2)).sum::<f64>() / (rounds * (rounds - 1)) as f64)
+                .sqrt();
+        let change = format!("{mean:+.1}% ± {error:.1}%");
+        println!(
+            "{tool:10}{nanos:9.0}{added:9.0}{per_second:10.0}{change:>17}{p99:9.0}{bytes:12.0}  {}",
+            output(tool, "plant")?
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,105 @@
+//! The service under load for a long time, with 64 workers, threads that come and go, and rotation every 3 s.
+//! Its argument is the minutes, 20 by default.
+
+use anyhow::{Context, Result, ensure};
+use benchmarks::{Server, ms, planted_sleep, sits_in, wrk};
+use pollcatch::FutureExt;
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+const BUDGET: u64 = 2 << 20;
+
+fn serve(dir: &Path) -> Result<()> {
+    static PLANTED: AtomicU64 = AtomicU64::new(0);
+    static STOP: AtomicBool = AtomicBool::new(false);
+    let plant = || {
+        async {
+            planted_sleep(ms(15));
+            PLANTED.fetch_add(1, Relaxed);
+        }
+        .catch_polls("planted")
+    };
+    let rotation = asprof::Rotation::new().every(ms(3000)).budget(BUDGET);
+    let catcher = pollcatch::Catcher::builder(dir.join("soak.jfr"))
+        .rotation(rotation)
+        .on_long_poll(|poll| _ = poll.to_string())
+        .start()?;
+    let mut builder = tokio::runtime::Builder::new_multi_thread();
+    pollcatch::instrument(builder.worker_threads(64).enable_all());
+    let runtime = builder.build()?;
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while !STOP.load(Relaxed) {
+                let _ = runtime.block_on(runtime.spawn(plant()));
+                let _ = std::thread::scope(|scope| scope.spawn(|| runtime.block_on(plant())).join());
+                std::thread::sleep(ms(70));
+            }
+        });
+        let served =
+            shop::router().map_err(Into::into).and_then(|router| benchmarks::serve(&runtime, shop::labelled(router)));
+        STOP.store(true, Relaxed);
+        served
+    })?;
+    drop(runtime);
+    catcher.stop()?;
+    println!("{}", PLANTED.load(Relaxed));
+    Ok(())
+}
+
+fn main() -> Result<()> {
+    let minutes: u64 = match &std::env::args().skip(1).collect::<Vec<_>>()[..] {
+        [_, dir] => return serve(dir.as_ref()),
+        [minutes] => minutes.parse()?,
+        _ => 20,
+    };
+    let (live, kept) = (tempfile::tempdir()?, tempfile::tempdir()?);
+    let server = Server::start(std::process::Command::new(std::env::current_exe()?).arg("serve").arg(live.path()))?;
+    let process = Path::new("/proc").join(server.process.id().to_string());
+    // Links keep the files that the budget deletes, so that every planted poll can be looked for.
+    let keep = |suffix: &str| -> Result<()> {
+        for file in benchmarks::files_in(live.path())?.iter().filter(|file| file.to_string_lossy().ends_with(suffix)) {
+            let _ = std::fs::hard_link(file, kept.path().join(file.file_name().context("no name")?));
+        }
+        Ok(())
+    };
+
+    let mut requests = 0.0;
+    println!("minute  resident KiB  descriptors  threads  disk KiB");
+    for period in 1..=minutes * 6 {
+        requests += wrk(&format!("{}/health", server.url), 64, 10)?.requests;
+        keep("Z.jfr")?;
+        let disk = benchmarks::bytes_in(live.path())?;
+        ensure!(disk <= BUDGET, "{disk} bytes are over the budget");
+        if period % 6 == 0 {
+            std::thread::sleep(ms(200));
+            let status = std::fs::read_to_string(process.join("status"))?;
+            let field = |name: &str| {
+                status.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()).unwrap_or("?")
+            };
+            let descriptors = std::fs::read_dir(process.join("fd"))?.count();
+            println!(
+                "{:6}{:>14}{descriptors:13}{:>9}{:10}",
+                period / 6,
+                field("VmRSS:"),
+                field("Threads:"),
+                disk >> 10
+            );
+        }
+    }
+    let planted: usize = server.stop()?.trim().parse()?;
+    keep(".jfr")?;
+    let findings = benchmarks::analyse(kept.path())?;
+    let is_planted = |poll: &&pollcatch_report::Poll| poll.label.as_deref() == Some("planted");
+    let (found, with_stack) = findings
+        .polls
+        .iter()
+        .filter(is_planted)
+        .fold((0, 0), |(found, stacks), poll| (found + 1, stacks + usize::from(sits_in(poll, "planted_sleep"))));
+    let (files, polls, lost) =
+        (benchmarks::files_in(kept.path())?.len(), findings.coverage.polls_seen.total(), findings.coverage.lost());
+    println!(
+        "{requests} requests, none failed; {polls} polls; {files} files; planted {planted}, found {found}, with the stack {with_stack}; lost {lost}"
+    );
+    ensure!(found == planted && lost == 0, "a planted poll was lost");
+    Ok(())
+}

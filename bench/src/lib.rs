@@ -1,0 +1,141 @@
+//! What the benchmarks share. `docs/performance.md` has their methods and results.
+
+use anyhow::{Context, Result, ensure};
+use pollcatch_report::{Analysis, Findings, Poll};
+use std::hint::black_box;
+use std::io::{BufRead, BufReader, Read};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+pub fn ms(millis: u64) -> Duration {
+    Duration::from_millis(millis)
+}
+
+pub fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_unstable_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
+/// Runs `work` this many times, and returns the nanoseconds for each.
+#[inline(always)]
+pub fn time(count: u32, mut work: impl FnMut()) -> f64 {
+    let start = Instant::now();
+    (0..count).for_each(|_| work());
+    start.elapsed().as_nanos() as f64 / f64::from(count)
+}
+
+/// The median of each contender over rounds in which they take turns, so that drift touches all alike.
+pub fn race<const N: usize>(rounds: usize, mut contenders: [&mut dyn FnMut() -> f64; N]) -> [f64; N] {
+    let rounds: Vec<[f64; N]> = (0..rounds).map(|_| contenders.each_mut().map(|run| run())).collect();
+    std::array::from_fn(|index| median(rounds.iter().map(|round| round[index]).collect()))
+}
+
+/// This program again, with the library where async-profiler-agent looks for it, so that both load one copy.
+pub fn this_program(library_dir: &Path) -> Result<Command> {
+    let library = library_dir.join("libasyncProfiler.so");
+    if !library.exists() {
+        std::fs::copy(std::env::var_os("ASPROF_LIB").unwrap_or(env!("BUNDLED_LIBRARY").into()), &library)?;
+    }
+    let mut command = Command::new(std::env::current_exe()?);
+    command.env("ASPROF_LIB", library).env("LD_LIBRARY_PATH", library_dir);
+    Ok(command)
+}
+
+#[inline(never)]
+pub fn planted_sleep(length: Duration) {
+    std::thread::sleep(length);
+    black_box(1);
+}
+
+#[inline(never)]
+pub fn planted_spin(length: Duration) {
+    let start = Instant::now();
+    while start.elapsed() < length {
+        (0..2000).for_each(|round| _ = black_box(round));
+    }
+}
+
+pub fn files_in(dir: &Path) -> Result<Vec<PathBuf>> {
+    let mut files = Vec::new();
+    for entry in std::fs::read_dir(dir)? {
+        let path = entry?.path();
+        if path.is_dir() { files.extend(files_in(&path)?) } else { files.push(path) }
+    }
+    files.sort();
+    Ok(files)
+}
+
+pub fn bytes_in(dir: &Path) -> Result<u64> {
+    Ok(files_in(dir)?.iter().filter_map(|file| file.metadata().ok()).map(|metadata| metadata.len()).sum())
+}
+
+pub fn analyse(dir: &Path) -> Result<Findings> {
+    let mut analysis = Analysis::default();
+    for file in files_in(dir)? {
+        let mut reader = asprof_jfr::Reader::new(std::fs::File::open(file)?);
+        while let Some(chunk) = reader.next_chunk()? {
+            analysis.add_chunk(&chunk)?;
+        }
+    }
+    Ok(analysis.finish())
+}
+
+pub fn sits_in(poll: &Poll, function: &str) -> bool {
+    poll.samples.iter().any(|sample| sample.stack.iter().any(|frame| frame.symbol().contains(function)))
+}
+
+/// Serves on a loopback port, which it prints, until standard input closes.
+pub fn serve(runtime: &tokio::runtime::Runtime, router: axum::Router) -> Result<()> {
+    let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0"))?;
+    println!("http://{}", listener.local_addr()?);
+    runtime.spawn(axum::serve(listener, router).into_future());
+    std::io::stdin().read_to_end(&mut Vec::new())?;
+    Ok(())
+}
+
+/// A child that runs [`serve`].
+pub struct Server {
+    pub process: Child,
+    pub url: String,
+    output: BufReader<std::process::ChildStdout>,
+}
+
+impl Server {
+    pub fn start(command: &mut Command) -> Result<Server> {
+        let mut process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        let (mut output, mut url) = (BufReader::new(process.stdout.take().context("no output")?), String::new());
+        output.read_line(&mut url)?;
+        ensure!(url.starts_with("http://127.0.0.1:"), "the server did not start");
+        Ok(Server { process, url: url.trim().into(), output })
+    }
+
+    /// Returns the rest of its output.
+    pub fn stop(mut self) -> Result<String> {
+        // Waiting closes its standard input.
+        ensure!(self.process.wait()?.success(), "the server failed");
+        Ok(std::io::read_to_string(self.output)?)
+    }
+}
+
+pub struct Load {
+    pub requests: f64,
+    pub per_second: f64,
+    pub p99_us: f64,
+}
+
+/// Runs wrk, and fails if any request did.
+pub fn wrk(url: &str, connections: u32, seconds: u64) -> Result<Load> {
+    let flags = format!("--latency --timeout 20s --threads 1 --connections {connections} --duration {seconds}s");
+    let text = String::from_utf8(Command::new("wrk").args(flags.split(' ')).arg(url).output().context("wrk")?.stdout)?;
+    ensure!(!text.contains("Socket errors") && !text.contains("Non-2xx"), "requests failed:\n{text}");
+    let word = |key: &str, index: usize| {
+        text.lines().find(|line| line.contains(key)).and_then(|line| line.split_whitespace().nth(index))
+    };
+    let p99 = word("  99%", 1).context("no latency")?;
+    Ok(Load {
+        requests: word("requests in", 0).context("no count")?.parse()?,
+        per_second: word("Requests/sec", 1).context("no rate")?.parse()?,
+        p99_us: pollcatch_report::text::parse_duration(p99).map_err(anyhow::Error::msg)?.as_secs_f64() * 1e6,
+    })
+}
