@@ -1,7 +1,7 @@
 //! One chunk, and the walks over its events.
 
 use crate::constants::{Constants, TextCache};
-use crate::cursor::{Cursor, Text};
+use crate::cursor::Cursor;
 use crate::error::{Decoded, Fault};
 use crate::metadata::{Field, Shape};
 use crate::reader::{HEADER_LEN, Header};
@@ -20,6 +20,8 @@ pub struct Chunk<'a> {
     pub(crate) bytes: &'a [u8],
     pub(crate) offset: u64,
     pub(crate) header: Header,
+    /// With 32 bits after the point.
+    pub(crate) nanos_per_tick: i64,
     pub(crate) constants: &'a Constants,
 }
 
@@ -36,11 +38,22 @@ struct Values<'a, const N: usize> {
     /// In the order asked for, and 0 where the type lacks one.
     ints: [u64; N],
     /// The wanted field that is a string, if there is one.
-    text: Text<'a>,
+    bytes: &'a [u8],
 }
 
-/// A wanted type: its id, and its fields, each with its place in `Values::ints`.
-type Layout<'a> = (u64, Vec<(&'a Field, Option<usize>)>);
+/// How to read a wanted type.
+struct Layout<'a> {
+    id: u64,
+    kind: usize,
+    steps: Vec<Step<'a>>,
+}
+
+enum Step<'a> {
+    /// Into this place of `Values::ints`.
+    Int(usize),
+    Text,
+    Skip(&'a Field),
+}
 
 impl<'a> Chunk<'a> {
     /// Where the chunk starts in the input.
@@ -83,8 +96,8 @@ impl<'a> Chunk<'a> {
     /// An event's time, in nanoseconds since the Unix epoch.
     #[inline]
     pub fn unix_ns(&self, ticks: i64) -> i64 {
-        let elapsed = ticks.wrapping_sub(self.header.start_ticks) as f64 * 1e9 / self.header.ticks_per_second as f64;
-        self.header.start_ns.saturating_add(elapsed as i64)
+        let elapsed = i128::from(ticks.wrapping_sub(self.header.start_ticks)) * i128::from(self.nanos_per_tick);
+        self.header.start_ns.wrapping_add((elapsed >> 32) as i64)
     }
 
     /// The name of a thread that has an event here. One that exited before the chunk ended is `[tid=N]`.
@@ -100,51 +113,58 @@ impl<'a> Chunk<'a> {
     /// CPU and wall-clock samples.
     pub fn samples(&self) -> impl Iterator<Item = Result<Sample, Error>> {
         let fields = ["startTime", "sampledThread", "stackTrace", "state", "samples"];
-        self.events(&["jdk.ExecutionSample", "profiler.WallClockSample"], fields, |values| {
-            let [ticks, thread, stack, state, count] = values.ints;
-            Ok(Sample {
-                ticks: ticks as i64,
-                thread_id: self.thread_id(thread),
-                stack: StackId(stack),
-                state: self.constants.states.get(&state).copied(),
-                count: (count as u32).max(1),
-            })
-        })
+        let (mut thread_id, mut state_of) = (self.thread_ids(), memo(|key| self.constants.states.get(&key).copied()));
+        self.events(
+            &["jdk.ExecutionSample", "profiler.WallClockSample"],
+            fields,
+            #[inline(always)]
+            move |values| {
+                let [ticks, thread, stack, state, count] = values.ints;
+                Ok(Sample {
+                    ticks: ticks as i64,
+                    thread_id: thread_id(thread),
+                    stack: StackId(stack),
+                    state: state_of(state),
+                    count: (count as u32).max(1),
+                })
+            },
+        )
     }
 
     /// Custom events.
     pub fn user_events(&self) -> impl Iterator<Item = Result<UserEvent<'a>, Error>> {
-        self.events(&["profiler.UserEvent"], ["startTime", "eventThread", "type", "data"], |values| {
-            let [ticks, thread, name, _] = values.ints;
-            let data = match values.text {
-                Text::Null => &[][..],
-                Text::Latin1(bytes) | Text::Utf8(bytes) => bytes,
-                Text::Pooled(_) | Text::Utf16(_) => return Err(Fault::Damaged(&"its payload is not bytes")),
-            };
-            let name = self.constants.event_names.get(&name).map_or("", |name| name);
-            let (name, data, span) = match (name.strip_suffix(SPAN_SUFFIX), data.split_first_chunk()) {
-                (Some(name), Some((nanos, data))) => {
-                    (name, data, Some(Duration::from_nanos(u64::from_le_bytes(*nanos))))
-                }
-                _ => (name, data, None),
-            };
-            Ok(UserEvent { ticks: ticks as i64, thread_id: self.thread_id(thread), name, data, span })
-        })
+        let (names, mut thread_id) = (&self.constants.event_names, self.thread_ids());
+        let mut names_of = memo(move |key| {
+            let name: &'a str = names.get(&key).map_or("", |name| name);
+            (name, name.strip_suffix(SPAN_SUFFIX))
+        });
+        self.events(
+            &["profiler.UserEvent"],
+            ["startTime", "eventThread", "type", "data"],
+            #[inline(always)]
+            move |values| {
+                let [ticks, thread, name, _] = values.ints;
+                let data = values.bytes;
+                let (name, span_name) = names_of(name);
+                let (name, data, span) = match (span_name, data.split_first_chunk()) {
+                    (Some(name), Some((nanos, data))) => {
+                        (name, data, Some(Duration::from_nanos(u64::from_le_bytes(*nanos))))
+                    }
+                    _ => (name, data, None),
+                };
+                Ok(UserEvent { ticks: ticks as i64, thread_id: thread_id(thread), name, data, span })
+            },
+        )
     }
 
     /// Native allocations and frees.
     pub fn allocations(&self) -> impl Iterator<Item = Result<Allocation, Error>> {
         let fields = ["startTime", "eventThread", "stackTrace", "address", "size"];
-        self.events(&["profiler.Malloc", "profiler.Free"], fields, |values| {
+        let mut thread_id = self.thread_ids();
+        self.events(&["profiler.Malloc", "profiler.Free"], fields, move |values| {
             let [ticks, thread, stack, address, size] = values.ints;
             let size = (values.kind == 0).then_some(size);
-            Ok(Allocation {
-                ticks: ticks as i64,
-                thread_id: self.thread_id(thread),
-                stack: StackId(stack),
-                address,
-                size,
-            })
+            Ok(Allocation { ticks: ticks as i64, thread_id: thread_id(thread), stack: StackId(stack), address, size })
         })
     }
 
@@ -180,9 +200,8 @@ impl<'a> Chunk<'a> {
     }
 
     /// async-profiler's keys are the ids themselves, which serves where the pool is missing.
-    #[inline]
-    fn thread_id(&self, key: u64) -> u64 {
-        self.constants.thread_ids.get(&key).copied().unwrap_or(key)
+    fn thread_ids(&self) -> impl FnMut(u64) -> u64 {
+        memo(|key| self.constants.thread_ids.get(&key).copied().unwrap_or(key))
     }
 
     #[cold]
@@ -193,61 +212,97 @@ impl<'a> Chunk<'a> {
 
     fn records(&self) -> impl Iterator<Item = Result<(u64, Cursor<'a>), Error>> {
         let mut input = Cursor(&self.bytes[HEADER_LEN..]);
-        std::iter::from_fn(move || {
-            let start = Some(input.0).filter(|start| !start.is_empty())?;
-            match input.record() {
-                Ok(record) => Some(Ok(record)),
-                Err(fault) => {
-                    input = Cursor::default();
-                    // An unfinished chunk may well end inside a record.
-                    self.header.finished.then(|| Err(self.error(fault, start)))
-                }
+        std::iter::from_fn(move || self.next_record(&mut input))
+    }
+
+    #[inline(always)]
+    fn next_record(&self, input: &mut Cursor<'a>) -> Option<Result<(u64, Cursor<'a>), Error>> {
+        let start = Some(input.0).filter(|start| !start.is_empty())?;
+        match input.record() {
+            Ok(record) => Some(Ok(record)),
+            Err(fault) => {
+                *input = Cursor::default();
+                // An unfinished chunk may well end inside a record.
+                self.header.finished.then(|| Err(self.error(fault, start)))
             }
-        })
+        }
     }
 
     fn events<T, const N: usize>(
         &self,
         types: &[&str],
         wanted: [&str; N],
-        build: impl Fn(Values<'a, N>) -> Decoded<T>,
+        mut build: impl FnMut(&Values<'a, N>) -> Decoded<T>,
     ) -> impl Iterator<Item = Result<T, Error>> {
         let metadata = &self.constants.metadata;
-        let layout = |name: &&str| -> Option<Layout<'a>> {
+        let layout = |(kind, name): (usize, &&str)| {
             let class = &metadata.classes[metadata.find(name)?];
             let positions = wanted.map(|field| class.position(field));
-            let slot = |index: usize| positions.iter().position(|&position| position == Some(index));
-            Some((class.id, class.fields.iter().enumerate().map(|(index, field)| (field, slot(index))).collect()))
-        };
-        let layouts: Vec<Option<Layout<'a>>> = types.iter().map(layout).collect();
-        self.records().filter_map(move |record| {
-            let (id, fields) = match record {
-                Ok(record) => record,
-                Err(error) => return Some(Err(error)),
+            let step = |(index, field): (usize, &'a Field)| match (
+                positions.iter().position(|&position| position == Some(index)),
+                field.shape,
+                field.array,
+            ) {
+                (Some(slot), Shape::Int, false) => Step::Int(slot),
+                (Some(_), Shape::Text, false) => Step::Text,
+                _ => Step::Skip(field),
             };
-            let (kind, layout) = layouts
-                .iter()
-                .enumerate()
-                .find_map(|(kind, layout)| Some((kind, layout.as_ref().filter(|layout| layout.0 == id)?)))?;
-            Some(self.decode(kind, layout, fields).and_then(&build).map_err(|fault| self.error(fault, fields.0)))
-        })
+            let last_wanted = positions.into_iter().flatten().max()?;
+            Some(Layout {
+                id: class.id,
+                kind,
+                steps: class.fields[..=last_wanted].iter().enumerate().map(step).collect(),
+            })
+        };
+        let layouts: Vec<Layout<'a>> = types.iter().enumerate().filter_map(layout).collect();
+        let mut input = Cursor(&self.bytes[HEADER_LEN..]);
+        std::iter::from_fn(
+            #[inline(always)]
+            move || loop {
+                let (id, fields) = match self.next_record(&mut input)? {
+                    Ok(record) => record,
+                    Err(error) => return Some(Err(error)),
+                };
+                if let Some(layout) = layouts.iter().find(|layout| layout.id == id) {
+                    let mut values = Values { kind: layout.kind, ints: [0; N], bytes: &[] };
+                    let event = self.decode(layout, fields, &mut values).and_then(|()| build(&values));
+                    return Some(event.map_err(|fault| self.error(fault, fields.0)));
+                }
+            },
+        )
     }
 
-    #[inline]
+    #[inline(always)]
     fn decode<const N: usize>(
         &self,
-        kind: usize,
         layout: &Layout<'a>,
         mut input: Cursor<'a>,
-    ) -> Decoded<Values<'a, N>> {
-        let mut values = Values { kind, ints: [0; N], text: Text::Null };
-        for &(field, slot) in &layout.1 {
-            match (slot, field.shape, field.array) {
-                (Some(slot), Shape::Int, false) => values.ints[slot] = input.int()?,
-                (Some(_), Shape::Text, false) => values.text = input.text()?,
-                _ => self.constants.metadata.skip_field(field, &mut input, 0)?,
+        values: &mut Values<'a, N>,
+    ) -> Decoded<()> {
+        for step in &layout.steps {
+            match *step {
+                Step::Int(slot) => values.ints[slot] = input.int()?,
+                Step::Text => values.bytes = input.raw_text()?,
+                Step::Skip(field) => {
+                    // A copy, so that the cursor can stay in registers.
+                    let mut skipping = input;
+                    self.constants.metadata.skip_field(field, &mut skipping, 0)?;
+                    input = skipping;
+                }
             }
         }
-        Ok(values)
+        Ok(())
+    }
+}
+
+/// Remembers the last answer, since neighbouring events mostly have the same thread, state and name.
+#[inline(always)]
+fn memo<T: Copy>(look_up: impl Fn(u64) -> T) -> impl FnMut(u64) -> T {
+    let mut last = (0, look_up(0));
+    move |key| {
+        if key != last.0 {
+            last = (key, look_up(key));
+        }
+        last.1
     }
 }

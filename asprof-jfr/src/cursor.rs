@@ -30,8 +30,27 @@ impl<'a> Cursor<'a> {
         self.0.split_off_first().copied().ok_or(CUT_SHORT)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn int(&mut self) -> Decoded<u64> {
+        if let [byte @ ..0x80, rest @ ..] = self.0 {
+            self.0 = rest;
+            return Ok((*byte).into());
+        }
+        let word = self.0.first_chunk().map_or(u64::MAX, |word| u64::from_le_bytes(*word));
+        let last_bytes = !word & 0x8080_8080_8080_8080;
+        if last_bytes == 0 {
+            return self.int_by_bytes();
+        }
+        // Keeps the bytes up to the first last one, then closes the gaps between their 7-bit groups.
+        self.0 = &self.0[last_bytes.trailing_zeros() as usize / 8 + 1..];
+        let word = word & (last_bytes ^ (last_bytes - 1));
+        let word = (word & 0x007f_007f_007f_007f) | (word & 0x7f00_7f00_7f00_7f00) >> 1;
+        let word = (word & 0x0000_3fff_0000_3fff) | (word & 0x3fff_0000_3fff_0000) >> 2;
+        Ok((word & 0x0000_0000_0fff_ffff) | (word & 0x0fff_ffff_0000_0000) >> 4)
+    }
+
+    #[inline]
+    fn int_by_bytes(&mut self) -> Decoded<u64> {
         let mut value = 0;
         for shift in (0..56).step_by(7) {
             let byte = self.byte()?;
@@ -44,7 +63,7 @@ impl<'a> Cursor<'a> {
     }
 
     /// A count of things that take a byte or more each, so that a loop over it is as bounded as the input.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn count(&mut self) -> Decoded<usize> {
         let count = self.int()?;
         usize::try_from(count).ok().filter(|&count| count <= self.0.len()).ok_or(CUT_SHORT)
@@ -69,8 +88,18 @@ impl<'a> Cursor<'a> {
         })
     }
 
+    /// A string that is stored as bytes, whatever they encode.
+    #[inline(always)]
+    pub(crate) fn raw_text(&mut self) -> Decoded<&'a [u8]> {
+        match self.byte()? {
+            0 | 1 => Ok(&[]),
+            3 | 5 => self.count().and_then(|len| self.bytes(len)),
+            _ => Err(Fault::Damaged(&"its payload is not bytes")),
+        }
+    }
+
     /// The next record's type, and its fields.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn record(&mut self) -> Decoded<(u64, Cursor<'a>)> {
         let before = self.0.len();
         let len = usize::try_from(self.int()?).ok().and_then(|len| len.checked_sub(before - self.0.len()));
@@ -106,6 +135,18 @@ mod tests {
         assert_eq!(Cursor(&[0x85, 0x80, 0x80, 0x80, 0x00]).int().unwrap(), 5);
         assert_eq!(Cursor(&[0xff; 9]).int().unwrap(), u64::MAX);
         assert!(Cursor(&[0x80]).int().is_err());
+    }
+
+    #[test]
+    fn the_fast_path_agrees_with_the_plain_one() {
+        for len in 1..=9 {
+            for fill in [0x80, 0xd5, 0xaa, 0xff] {
+                let bytes: Vec<u8> =
+                    (1..=12).map(|place| if place == len { fill & 0x7f } else { fill ^ place }).collect();
+                let (mut fast, mut plain) = (Cursor(&bytes), Cursor(&bytes));
+                assert_eq!((fast.int().unwrap(), fast.0), (plain.int_by_bytes().unwrap(), plain.0));
+            }
+        }
     }
 
     #[test]

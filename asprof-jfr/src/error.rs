@@ -4,8 +4,12 @@ use std::borrow::Cow;
 
 /// A part of the input that could not be read.
 #[derive(Clone, Debug, thiserror::Error)]
-#[error("at byte {offset}: {message}")]
-pub struct Error {
+#[error("at byte {}: {}", .0.offset, .0.message)]
+pub struct Error(Box<Details>);
+
+/// Boxed, since every event comes in a `Result`.
+#[derive(Clone, Debug)]
+struct Details {
     kind: ErrorKind,
     offset: u64,
     message: Cow<'static, str>,
@@ -31,17 +35,17 @@ pub enum ErrorKind {
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, offset: u64, message: impl Into<Cow<'static, str>>) -> Error {
-        Error { kind, offset, message: message.into() }
+        Error(Box::new(Details { kind, offset, message: message.into() }))
     }
 
     /// The class of this error.
     pub fn kind(&self) -> ErrorKind {
-        self.kind
+        self.0.kind
     }
 
     /// Where in the input the trouble starts.
     pub fn offset(&self) -> u64 {
-        self.offset
+        self.0.offset
     }
 }
 

@@ -116,9 +116,16 @@ impl<R: Read> Reader<R> {
         match self.advance() {
             Ok(Some(header)) => {
                 let (start, offset) = (self.start, self.offset);
+                let nanos_per_tick = (1_000_000_000 << 32) / header.ticks_per_second.max(1);
                 self.pass(header.len);
                 self.previous = header.finished.then_some(header);
-                Ok(Some(Chunk { bytes: &self.buffer[start..self.start], offset, header, constants: &self.constants }))
+                Ok(Some(Chunk {
+                    bytes: &self.buffer[start..self.start],
+                    offset,
+                    header,
+                    nanos_per_tick,
+                    constants: &self.constants,
+                }))
             }
             Ok(None) => {
                 self.done = true;

@@ -9,6 +9,7 @@ use crate::timeline::{MAX_WAITING, MAX_WAITING_PER_THREAD, StackSet, Timeline, k
 use crate::{Coverage, Poll, PollSample, SideFile, Source};
 use asprof_jfr::{Chunk, Error, Sample, Stack, StackId};
 use foldhash::HashMap;
+use std::ops::Range;
 
 /// What an [`Analysis`] keeps.
 #[derive(Debug, Default)]
@@ -45,11 +46,50 @@ struct ThreadWalk {
     /// No poll that is yet to be read starts before this.
     settled_ns: i64,
     waiting: Vec<(i64, Sample)>,
+    /// A stretch known to hold no selected poll. Most samples fall in the same one as the last.
+    gap: Range<i64>,
 }
 
 impl Default for ThreadWalk {
     fn default() -> ThreadWalk {
-        ThreadWalk { settled_ns: i64::MIN, waiting: Vec::new() }
+        ThreadWalk { settled_ns: i64::MIN, waiting: Vec::new(), gap: 0..0 }
+    }
+}
+
+/// Each thread's [`ThreadWalk`]. A thread's events come in runs, so the last one found is remembered.
+#[derive(Default)]
+struct Walks {
+    all: Vec<(u64, ThreadWalk)>,
+    places: HashMap<u64, usize>,
+    last: usize,
+}
+
+impl Walks {
+    #[inline(always)]
+    fn of(&mut self, thread: u64) -> &mut ThreadWalk {
+        if self.all.get(self.last).is_none_or(|(last, _)| *last != thread) {
+            self.find(thread);
+        }
+        &mut self.all[self.last].1
+    }
+
+    fn find(&mut self, thread: u64) {
+        self.last = self.places.get(&thread).copied().unwrap_or_else(|| {
+            self.places.insert(thread, self.all.len());
+            self.all.push((thread, ThreadWalk::default()));
+            self.all.len() - 1
+        });
+    }
+
+    /// Cuts each thread's waiting samples to its share of the limit, and returns how many remain.
+    fn thin(&mut self) -> usize {
+        let share = (MAX_WAITING / self.all.len().max(1)).clamp(1, MAX_WAITING_PER_THREAD);
+        let thin = |(_, walk): &mut (u64, ThreadWalk)| {
+            keep_newest(&mut walk.waiting, share, |&(unix_ns, _)| unix_ns);
+            walk.waiting.shrink_to(8 * share);
+            walk.waiting.len()
+        };
+        self.all.iter_mut().map(thin).sum()
     }
 }
 
@@ -87,16 +127,16 @@ impl Analysis {
             (self.origin, self.rate) = (None, RateFit::default());
         }
         let mut failure = None;
-        let mut walks: HashMap<u64, ThreadWalk> = HashMap::default();
+        let mut walks = Walks::default();
         let polls = self.read_polls(chunk, &mut walks, &mut failure);
         let origin = *self.origin.get_or_insert(Origin::Recording(chunk.start_unix_ns()));
         for mut poll in polls {
             poll.thread_name = chunk.thread_name(poll.thread_id).cloned();
             poll.clock_seconds = clock::clock_seconds(chunk, poll.start_unix_ns);
-            walks.entry(poll.thread_id).or_default();
+            walks.of(poll.thread_id);
             self.timelines.entry((origin, poll.thread_id)).or_default().add(poll);
         }
-        for (&thread, walk) in &walks {
+        for &(thread, ref walk) in &walks.all {
             if let Some(timeline) = self.timelines.get_mut(&(origin, thread)) {
                 timeline.settle(walk.settled_ns);
             }
@@ -117,12 +157,7 @@ impl Analysis {
     }
 
     /// Files a `Catcher`'s records, and returns the other polls, whose origin is not known until the walk ends.
-    fn read_polls(
-        &mut self,
-        chunk: &Chunk<'_>,
-        walks: &mut HashMap<u64, ThreadWalk>,
-        failure: &mut Option<Error>,
-    ) -> Vec<Poll> {
+    fn read_polls(&mut self, chunk: &Chunk<'_>, walks: &mut Walks, failure: &mut Option<Error>) -> Vec<Poll> {
         let nanos_per_tick = self.counter_rate(chunk);
         let min_ns = if self.options.keep_loose_samples { 0 } else { self.options.min_ns };
         let sampled = |thread_id: u64, end_unix_ns: i64, poll: PollV1, rate: f64| {
@@ -136,18 +171,19 @@ impl Analysis {
                 ..Poll::default()
             })
         };
+        // A little low, and only there to spare most polls the arithmetic.
+        let min_ticks = nanos_per_tick.map_or(0, |rate| (min_ns as f64 / rate * 0.99) as u64);
         let mut polls = Vec::new();
         if let Some(rate) = nanos_per_tick {
             polls.extend(self.untimed.drain(..).filter_map(|(thread, end, poll)| sampled(thread, end, poll, rate)));
         }
         let mut settle = |thread: u64, unix_ns: i64| {
-            let walk = walks.entry(thread).or_default();
+            let walk = walks.of(thread);
             walk.settled_ns = walk.settled_ns.max(unix_ns);
         };
 
-        for event in
-            chunk.user_events().filter_map(|event| event.map_err(|error| _ = failure.get_or_insert(error)).ok())
-        {
+        for event in chunk.user_events() {
+            let Ok(event) = event.map_err(|error| _ = failure.get_or_insert(error)) else { continue };
             let decoded = match event.name {
                 PollV1::NAME => PollV1::decode(event.data).map(|poll| {
                     self.coverage.sampled_polls += 1;
@@ -159,7 +195,9 @@ impl Analysis {
                     match nanos_per_tick {
                         Some(rate) => {
                             settle(event.thread_id, end);
-                            polls.extend(sampled(event.thread_id, end, poll, rate));
+                            if poll.after - poll.before >= min_ticks {
+                                polls.extend(sampled(event.thread_id, end, poll, rate));
+                            }
                         }
                         None if self.untimed.len() < 1024 => self.untimed.push((event.thread_id, end, poll)),
                         None => self.coverage.untimed_polls += 1,
@@ -224,7 +262,7 @@ impl Analysis {
         &mut self,
         chunk: &Chunk<'_>,
         origin: Origin,
-        mut walks: HashMap<u64, ThreadWalk>,
+        mut walks: Walks,
         failure: &mut Option<Error>,
     ) -> Result<(), Error> {
         let (mut decoder, mut shared) = (chunk.stacks(), HashMap::<StackId, Stack>::default());
@@ -237,15 +275,18 @@ impl Analysis {
         };
 
         let mut waiting = 0;
-        for sample in chunk.samples().filter_map(|sample| sample.map_err(|error| _ = failure.get_or_insert(error)).ok())
-        {
+        for sample in chunk.samples() {
+            let Ok(sample) = sample.map_err(|error| _ = failure.get_or_insert(error)) else { continue };
             self.coverage.samples += u64::from(sample.count);
             let (unix_ns, thread_id) = (chunk.unix_ns(sample.ticks), sample.thread_id);
-            if let Some(poll) =
-                self.timelines.get_mut(&(origin, thread_id)).and_then(|timeline| timeline.poll_at(unix_ns))
-            {
-                poll.samples.push(resolve(unix_ns, &sample)?);
-                continue;
+            let walk = walks.of(thread_id);
+            if !walk.gap.contains(&unix_ns) {
+                let mut timeline = self.timelines.get_mut(&(origin, thread_id));
+                if let Some(poll) = timeline.as_mut().and_then(|timeline| timeline.poll_at(unix_ns)) {
+                    poll.samples.push(resolve(unix_ns, &sample)?);
+                    continue;
+                }
+                walk.gap = timeline.map_or(i64::MIN..i64::MAX, |timeline| timeline.gap_at(unix_ns));
             }
             if self.options.keep_loose_samples {
                 let (thread_name, samples) = (chunk.thread_name(thread_id).cloned(), vec![resolve(unix_ns, &sample)?]);
@@ -254,17 +295,16 @@ impl Analysis {
                     Poll { thread_id, thread_name, start_unix_ns: unix_ns, clock_seconds, samples, ..Poll::default() };
                 self.loose_samples.push((origin, loose));
             }
-            let walk = walks.entry(thread_id).or_default();
             if unix_ns > walk.settled_ns {
                 walk.waiting.push((unix_ns, sample));
                 waiting += 1;
-                if waiting >= 4 * MAX_WAITING.max(walks.len()) {
-                    waiting = thin(&mut walks);
+                if waiting >= 4 * MAX_WAITING.max(walks.all.len()) {
+                    waiting = walks.thin();
                 }
             }
         }
-        thin(&mut walks);
-        for (thread_id, walk) in walks.into_iter().filter(|(_, walk)| !walk.waiting.is_empty()) {
+        walks.thin();
+        for (thread_id, walk) in walks.all.into_iter().filter(|(_, walk)| !walk.waiting.is_empty()) {
             self.waiting += walk.waiting.len();
             let timeline = self.timelines.entry((origin, thread_id)).or_default();
             for (unix_ns, sample) in &walk.waiting {
@@ -335,15 +375,4 @@ impl Analysis {
         }
         Findings { polls, loose_samples, coverage: self.coverage }
     }
-}
-
-/// Cuts each thread's waiting samples to its share of the limit, and returns how many remain.
-fn thin(walks: &mut HashMap<u64, ThreadWalk>) -> usize {
-    let share = (MAX_WAITING / walks.len().max(1)).clamp(1, MAX_WAITING_PER_THREAD);
-    let thin = |walk: &mut ThreadWalk| {
-        keep_newest(&mut walk.waiting, share, |&(unix_ns, _)| unix_ns);
-        walk.waiting.shrink_to(8 * share);
-        walk.waiting.len()
-    };
-    walks.values_mut().map(thin).sum()
 }

@@ -22,6 +22,7 @@ pub(crate) fn clock_seconds(chunk: &Chunk<'_>, unix_ns: i64) -> f64 {
 
 /// Whether the file's clock may be the monotonic one. Only a recording's first chunk says so, but every chunk of one
 /// claims exactly 1 GHz.
+#[inline]
 pub(crate) fn may_be_monotonic(chunk: &Chunk<'_>) -> bool {
     chunk.ticks_per_second() == 1_000_000_000
 }

@@ -22,6 +22,7 @@ impl PollV1 {
     }
 
     /// `None` if the bytes are malformed.
+    #[inline]
     pub fn decode(bytes: &[u8]) -> Option<PollV1> {
         let both = u128::from_le_bytes(bytes.try_into().ok()?);
         Some(PollV1 { before: both as u64, after: (both >> 64) as u64 }).filter(|poll| poll.before <= poll.after)

@@ -4,6 +4,7 @@ use crate::{Poll, PollSample};
 use asprof_jfr::Stack;
 use foldhash::{HashMap, HashSet};
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 /// A poll can straddle chunks, so samples after a thread's last poll are kept: this many a thread, and in all.
@@ -24,6 +25,13 @@ impl Timeline {
     #[inline]
     pub(crate) fn poll_at(&mut self, unix_ns: i64) -> Option<&mut Poll> {
         self.polls.range_mut(..=unix_ns).next_back().map(|(_, poll)| poll).filter(|poll| unix_ns <= poll.end_unix_ns())
+    }
+
+    /// The stretch around this moment that lies between two polls.
+    pub(crate) fn gap_at(&self, unix_ns: i64) -> Range<i64> {
+        let after =
+            self.polls.range(..=unix_ns).next_back().map_or(i64::MIN, |(_, poll)| poll.end_unix_ns().saturating_add(1));
+        after..self.polls.range(unix_ns..).next().map_or(i64::MAX, |(&start, _)| start)
     }
 
     /// Adds a poll, unless another source has told of it already.

@@ -14,9 +14,13 @@ const PLANTED: usize = 200;
 const LOAD_SECONDS: u64 = 2;
 
 /// Runs the job on a runtime with one worker, under the tool, which writes in `dir`.
-fn under(tool: &str, dir: &Path, job: impl FnOnce(Runtime) -> Result<()>) -> Result<()> {
+fn under(tool: &str, dir: &Path, with_io: bool, job: impl FnOnce(Runtime) -> Result<()>) -> Result<()> {
     let mut builder = Builder::new_multi_thread();
-    builder.worker_threads(1).enable_all();
+    builder.worker_threads(1);
+    // With a driver, every `yield_now` would make a system call.
+    if with_io {
+        builder.enable_all();
+    }
     match tool {
         "none" => job(builder.build()?)?,
         "pollcatch" => {
@@ -122,17 +126,29 @@ fn found(tool: &str, dir: &Path) -> Result<[usize; 2]> {
     }))
 }
 
+/// Keeps this thread, and whatever it starts, on one CPU.
+fn pin_to(cpu: usize) {
+    // SAFETY: a zeroed set is valid, and the call gets its size.
+    unsafe {
+        let mut set: libc::cpu_set_t = std::mem::zeroed();
+        libc::CPU_SET(cpu, &mut set);
+        libc::sched_setaffinity(0, size_of_val(&set), &set);
+    }
+}
+
 fn run_job(tool: &str, job: &str) -> Result<()> {
     let dir = tempfile::tempdir()?;
     match job {
-        "yield" => under(tool, dir.path(), time_yields)?,
+        "yield" => under(tool, dir.path(), false, time_yields)?,
         "serve" => {
+            // The service and all of its tool's threads share one core, and wrk has another.
+            pin_to(0);
             let router = shop::router()?;
-            under(tool, dir.path(), |runtime| benchmarks::serve(&runtime, router))?;
+            under(tool, dir.path(), true, |runtime| benchmarks::serve(&runtime, router))?;
             println!("{}", benchmarks::bytes_in(dir.path())?);
         }
         _ => {
-            under(tool, dir.path(), plant)?;
+            under(tool, dir.path(), true, plant)?;
             println!("{:?}", found(tool, dir.path())?);
         }
     }
@@ -157,7 +173,12 @@ fn main() -> Result<()> {
         for index in (0..4).map(|turn| (turn + round) % 4) {
             let nanos = output(TOOLS[index], "yield")?.parse()?;
             let server = Server::start(this_program(library.path())?.args([TOOLS[index], "serve"]))?;
-            let load = wrk(&format!("{}/health", server.url), 32, LOAD_SECONDS)?;
+            let url = format!("{}/health", server.url);
+            let load = std::thread::spawn(move || {
+                pin_to(1);
+                wrk(&url, 32, LOAD_SECONDS)
+            });
+            let load = load.join().expect("wrk's thread does not panic")?;
             results[index].push([nanos, load.per_second, load.p99_us, server.stop()?.trim().parse()?]);
         }
     }

@@ -64,14 +64,26 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
     }
 }
 
+/// A location in a dependency, from its crate's folder on.
+fn short_location(location: &str) -> &str {
+    location.split_once("/registry/src/").and_then(|(_, rest)| rest.split_once('/')).map_or(location, |(_, rest)| rest)
+}
+
+/// Without a function of the program's own, the label or spawn location that its polls share is the best lead.
 fn title(cause: &Cause) -> String {
-    match &cause.culprit {
+    let site = cause
+        .labels
+        .first()
+        .or(cause.spawned_at.first())
+        .filter(|_| cause.culprit.as_ref().is_none_or(|culprit| !culprit.is_own));
+    let function = match &cause.culprit {
         Some(culprit) => {
             culprit.callee.iter().fold(culprit.function.clone(), |title, callee| format!("{title}, calling {callee}"))
         }
         None if cause.stack.is_some() => "(no function names)".into(),
         None => "(no stack)".into(),
-    }
+    };
+    site.iter().fold(function, |title, (site, _)| format!("{title}, in {}", short_location(site)))
 }
 
 fn folded_stack(cause: &Cause) -> Vec<String> {
@@ -145,8 +157,11 @@ pub fn write_causes(out: &mut dyn Write, polls: &Polls, causes: &[Cause], top: u
             )?;
         }
         for (heading, sites) in [("labelled", &cause.labels), ("spawned at", &cause.spawned_at)] {
-            let mut listed: Vec<String> =
-                sites.iter().take(3).map(|(site, count)| format!("{} ({count})", printable(site))).collect();
+            let mut listed: Vec<String> = sites
+                .iter()
+                .take(3)
+                .map(|(site, count)| format!("{} ({count})", printable(short_location(site))))
+                .collect();
             listed.extend((sites.len() > 3).then(|| format!("and {} more", sites.len() - 3)));
             if !listed.is_empty() {
                 writeln!(out, "    {heading} {}", listed.join(", "))?;
