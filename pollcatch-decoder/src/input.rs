@@ -76,7 +76,6 @@ fn progress_bar(files: &[PathBuf]) -> ProgressBar {
 
 struct Walk<'a> {
     visit: &'a mut dyn FnMut(&Chunk<'_>) -> Result<()>,
-    bar: &'a ProgressBar,
     gaps: Gaps,
     /// Whether each chunk read, known by its start, was finished.
     seen: HashMap<(i64, i64), bool>,
@@ -115,8 +114,7 @@ impl Walk<'_> {
             let problem = "the last chunk is unfinished, as after a kill or while recording, so its events may be missing or lack stacks";
             self.gaps.add(name, format_args!("at byte {offset}: {problem}"), false);
         }
-        // The bar is redrawn by the next read.
-        match self.bar.suspend(|| (self.visit)(chunk)) {
+        match (self.visit)(chunk) {
             Err(error) if error.is::<asprof_jfr::Error>() => self.gaps.add(name, error, true),
             result => result?,
         }
@@ -126,10 +124,19 @@ impl Walk<'_> {
 
 /// Gives `visit` each chunk. An `asprof_jfr::Error` from it becomes a warning. It fails if nothing could be read.
 pub fn read(inputs: &Inputs, mut visit: impl FnMut(&Chunk<'_>) -> Result<()>) -> Result<Gaps> {
+    walk(inputs, true, &mut visit)
+}
+
+/// The same, for a command that prints as it reads. On a terminal, its output is the sign of progress.
+pub fn read_printing(inputs: &Inputs, mut visit: impl FnMut(&Chunk<'_>) -> Result<()>) -> Result<Gaps> {
+    walk(inputs, !io::stdout().is_terminal(), &mut visit)
+}
+
+fn walk(inputs: &Inputs, show_progress: bool, visit: &mut dyn FnMut(&Chunk<'_>) -> Result<()>) -> Result<Gaps> {
     let files = inputs.files.iter().map(|path| expand(path)).collect::<Result<Vec<_>>>()?.concat();
-    let bar = progress_bar(&files);
+    let bar = if show_progress { progress_bar(&files) } else { ProgressBar::hidden() };
     let progress = |len: u64| bar.inc(len);
-    let mut walk = Walk { visit: &mut visit, bar: &bar, gaps: Gaps::default(), seen: HashMap::default() };
+    let mut walk = Walk { visit, gaps: Gaps::default(), seen: HashMap::default() };
     for path in &files {
         let is_stdin = path == Path::new("-");
         let name = if is_stdin { "standard input".into() } else { path.display().to_string() };

@@ -27,7 +27,7 @@ pub struct Arguments {
 pub fn run(Arguments { name: names, json, inputs, filter }: Arguments) -> Result<()> {
     filter.validate();
     let (mut listed, mut other_names) = (0, BTreeSet::new());
-    input::read(&inputs, |chunk| {
+    input::read_printing(&inputs, |chunk| {
         let mut events = Vec::new();
         let read = chunk.user_events().try_for_each(|event| {
             let event = event?;

@@ -28,7 +28,7 @@ pub struct Arguments {
 pub fn run(Arguments { call, stack_depth, inputs, filter }: Arguments) -> Result<()> {
     filter.validate();
     let mut listed = 0;
-    input::read(&inputs, |chunk| {
+    input::read_printing(&inputs, |chunk| {
         let (mut stacks, mut calls) = (chunk.stacks(), Vec::new());
         let read = chunk.allocations().try_for_each(|event| {
             let event = event?;

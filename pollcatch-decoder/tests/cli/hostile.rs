@@ -1,7 +1,7 @@
 //! Files made to crash, hang or deceive the decoder.
 
+use crate::read_everything::read_everything;
 use crate::support::*;
-use pollcatch_report::{Analysis, FutureTable, rank};
 
 #[test]
 fn names_stay_text_in_every_output() {
@@ -25,31 +25,6 @@ fn names_stay_text_in_every_output() {
     );
     let page = run(&["report", "--html", V2]).out;
     assert!(page.matches("</script>").count() == 2 && !page.contains("<img"));
-}
-
-/// Reads the bytes as every command would. Returns how many chunks were read.
-fn read_everything(bytes: &[u8]) -> usize {
-    let (mut reader, mut analysis, mut futures) =
-        (asprof_jfr::Reader::new(bytes), Analysis::default(), FutureTable::default());
-    let mut chunks = 0;
-    for _ in 0..=bytes.len() {
-        match reader.next_chunk() {
-            Ok(Some(chunk)) => {
-                chunks += 1;
-                let _ = (analysis.add_chunk(&chunk), futures.add_chunk(&chunk, |_, _, _| true));
-                let _ = (chunk.settings(), chunk.event_counts(), chunk.allocations().count());
-            }
-            Ok(None) => {
-                let polls = analysis.finish().polls;
-                assert!(rank(&polls, &[]).len() <= polls.len());
-                futures.finish();
-                return chunks;
-            }
-            Err(error) => assert!(error.offset() <= bytes.len() as u64),
-        }
-    }
-    assert!(bytes.is_empty(), "the reader made no progress");
-    0
 }
 
 #[test]

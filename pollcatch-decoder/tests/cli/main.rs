@@ -7,5 +7,6 @@ mod commands;
 mod files;
 mod hostile;
 mod page;
+mod read_everything;
 mod shared;
 mod support;

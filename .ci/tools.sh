@@ -1,0 +1,61 @@
+# Installs what .ci/run needs, and keeps it between runs.
+
+TOOLS=${XDG_CACHE_HOME:-$HOME/.cache}/pollcatch-ci
+CROSS_RUST=1.94.0
+OLDEST_RUST=$(sed -n 's/^rust-version = "\(.*\)"/\1.0/p' Cargo.toml)
+OTHER_TARGETS=(x86_64-pc-windows-msvc aarch64-apple-darwin)
+
+fail() {
+  echo "error: $*" >&2
+  exit 1
+}
+
+install_packages() {
+  local packages=(chromium curl gcc-aarch64-linux-gnu jq libc6-dev-arm64-cross libclang-dev qemu-user valgrind)
+  command -v mvn >/dev/null || packages+=(maven)
+  command -v jfr >/dev/null || packages+=(default-jdk-headless)
+  command -v go >/dev/null || packages+=(golang-go)
+  if ! dpkg -s "${packages[@]}" >/dev/null 2>&1; then
+    apt-get update -qq
+    DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${packages[@]}" >/dev/null
+  fi
+}
+
+# Prints the path of the makers' x86-64 library of this version, checked against its pinned checksum.
+library() {
+  local dir=$TOOLS/async-profiler-$1
+  local file=$dir/linux-x64/libasyncProfiler.so
+  if [ ! -f "$file" ]; then
+    rm -rf "$dir" && mkdir -p "$dir"
+    (cd "$dir" && mvn --quiet --batch-mode org.apache.maven.plugins:maven-dependency-plugin:3.6.1:unpack \
+      -Dartifact="tools.profiler:async-profiler:$1" -DoutputDirectory="$dir" >&2)
+  fi
+  grep -qx "$1 linux-x64 $(sha256sum <"$file" | cut -d' ' -f1)" vendor/async-profiler/checksums.txt || fail "$file has a wrong checksum"
+  echo "$file"
+}
+
+# Runs Cargo from conda-forge's build of a Rust version, which comes with other targets' libraries too.
+conda_cargo() {
+  local version=$1 packages=$2
+  local prefix=$TOOLS/rust-$version
+  shift 2
+  if [ "$(cat "$prefix/installed" 2>/dev/null)" != "rust $packages" ]; then
+    command -v micromamba >/dev/null || fail "install micromamba"
+    micromamba create --yes --quiet --prefix "$prefix" --channel conda-forge "rust=$version" $packages >&2
+    echo "rust $packages" >"$prefix/installed"
+  fi
+  PATH=$prefix/bin:$PATH CARGO_TARGET_DIR=target/rust-$version CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER=cc cargo "$@"
+}
+
+cross_cargo() {
+  conda_cargo "$CROSS_RUST" "$(printf "rust-std-%s=$CROSS_RUST " aarch64-unknown-linux-gnu "${OTHER_TARGETS[@]}")" "$@"
+}
+
+oldest_cargo() {
+  conda_cargo "$OLDEST_RUST" "" "$@"
+}
+
+# Builds the tests on the real library with this Cargo, and prints their path.
+test_binary() {
+  "$1" test --locked --test it --no-run --message-format json-render-diagnostics "${@:2}" | jq -r 'select(.profile.test).executable // empty'
+}
