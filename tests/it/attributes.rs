@@ -26,7 +26,7 @@ fn main_covers_the_root_future_and_the_tasks() {
 
 #[test]
 fn main_reads_the_environment_and_runs_on_whatever_it_holds() {
-    let cases: [(&[(&str, &str)], &str, Option<u64>); 5] = [
+    let cases: [(&[_], _, _); 5] = [
         (&[("POLLCATCH_THRESHOLD", " 1.5 S"), ("POLLCATCH_FILE", "my,file.jfr")], "", Some(1_500_000_000)),
         (&[("POLLCATCH", "OFF")], "", None),
         (&[("POLLCATCH_THRESHOLD", "5")], "needs a unit", Some(20_000_000)),

@@ -329,6 +329,7 @@ fn the_tower_layer_labels_each_request() {
         for function in ["planted_nap", "planted_sleep"] {
             assert_eq!(only_poll_in(&findings, function).label.as_deref(), Some("GET /7"));
         }
-        assert_eq!((0..5000).map(|index| pollcatch::intern_label(&index.to_string())).last(), Some("(other)"));
+        let labels: Vec<&str> = (0..5000).map(|index| pollcatch::intern_label(&index.to_string())).collect();
+        assert_eq!((labels[4000], labels[4999]), ("4000", "(other)"));
     });
 }

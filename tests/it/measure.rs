@@ -147,7 +147,8 @@ impl Probe for Log<'_> {
 
 #[test]
 fn probes_compose_and_every_ending_is_reported_once() {
-    fn run(future: impl Future<Output = u8>) -> (Option<u8>, Vec<(Outcome, (char, char))>, String) {
+    type Reports = Vec<(Outcome, (char, char))>;
+    fn run(future: impl Future<Output = u8>) -> (Option<u8>, Reports, String) {
         let (log, reports) = (RefCell::default(), RefCell::new(Vec::new()));
         let profiled = future
             .profile("x")
