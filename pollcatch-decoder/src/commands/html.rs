@@ -68,7 +68,13 @@ pub fn write(out: &mut dyn Write, polls: &Polls, causes: &[Cause], mut report: V
             frames.number(Arc::clone(frame), || json!({"name": symbols::function(frame.symbol()), "kind": kind}))
         };
         let mut stack = |(stack, nanos): (Stack, u64)| {
-            json!([stacks.number(Arc::clone(&stack), || stack.iter().map(&mut frame).collect()), nanos])
+            json!([
+                stacks.number(Arc::clone(&stack), || json!({
+                "frames": stack.iter().map(&mut frame).collect::<Vec<_>>(),
+                "culprit": symbols::culprit(&stack, &[]).map(|(place, _)| place),
+                })),
+                nanos
+            ])
         };
         let thread_name = || format!("{} {}", poll.thread_name.as_deref().unwrap_or("thread"), poll.thread_id).into();
         rows.push(json!({
@@ -77,6 +83,7 @@ pub fn write(out: &mut dyn Write, polls: &Polls, causes: &[Cause], mut report: V
             "ns": poll.duration_ns,
             "thread": threads.number((poll.process_id, poll.thread_id), thread_name),
             "site": poll.label.as_deref().or(poll.spawned_at.as_deref()),
+            "labelled": poll.label.is_some(),
             "state": if poll.finished { poll.activity.to_string() } else { format!("{}, unfinished", poll.activity) },
             "stacks": blamed_stacks(poll).into_iter().map(&mut stack).collect::<Vec<_>>(),
         }));

@@ -128,21 +128,29 @@ function drawLengths() {
 
 /** Innermost first. Folding keeps the call into the runtime and the innermost frame, and drops the rest of it. */
 function framesOf(stack) {
-  const frames = data.stacks[stack].map((frame) => data.frames[frame]);
+  const frames = data.stacks[stack].frames.map((frame) => data.frames[frame]);
   if (frames.length === 0) return [{ name: "(no stack)", kind: "runtime" }];
   const first = frames.findIndex((frame) => frame.kind !== "runtime");
-  if (!byId("fold").checked || first < 0) return frames;
+  if (!byId("fold").checked) return frames;
+  if (first < 0) return frames.slice(0, (data.stacks[stack].culprit ?? 2) + 1);
   return frames.filter((frame, index) => frame.kind !== "runtime" || index === 0 || index === first - 1);
 }
 
 function drawFlame() {
   const totals = new Map();
-  selected().forEach((poll) => poll.stacks.forEach(([stack, ns]) => totals.set(stack, (totals.get(stack) ?? 0) + ns)));
+  for (const poll of selected()) {
+    for (const [stack, ns] of poll.stacks) {
+      const key = JSON.stringify([stack, poll.labelled ? poll.site : null]);
+      totals.set(key, (totals.get(key) ?? 0) + ns);
+    }
+  }
   const root = { name: "all", kind: "runtime", ns: 0, children: new Map() };
-  for (const [stack, ns] of totals) {
+  for (const [key, ns] of totals) {
+    const [stack, label] = JSON.parse(key);
+    const top = label === null ? [] : [{ name: label, kind: "label" }];
     let node = root;
     root.ns += ns;
-    for (const { name, kind } of framesOf(stack).reverse().slice(0, 400)) {
+    for (const { name, kind } of [...top, ...framesOf(stack).reverse().slice(0, 400)]) {
       node = node.children.get(name) ?? node.children.set(name, { name, kind, ns: 0, children: new Map() }).get(name);
       node.ns += ns;
     }
