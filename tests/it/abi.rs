@@ -23,6 +23,7 @@ fn layouts_and_constants_match_the_header() {
 }
 
 /// The same signatures that `abi_probe.c` asserts of the header. This compiles only if Rust's agree.
+#[allow(dead_code, reason = "older compilers miss its use in an unnamed constant")]
 type Signatures = (
     Option<unsafe extern "C" fn()>,
     Option<unsafe extern "C" fn(*const c_char) -> *const c_char>,
