@@ -17,6 +17,10 @@ const HEADING: Style = Style::new().bold();
 const CULPRIT: Style = AnsiColor::Red.on_default().bold();
 const DIM: Style = Style::new().dimmed();
 const MAX_STACK_LINES: usize = 10;
+const INLINED: &str = "Where a library's function leads, yours may have been inlined. To keep its name, add \
+                       `-C symbol-mangling-version=v0` to RUSTFLAGS, or mark it `#[inline(never)]`.";
+const UNSAMPLED: &str = "A poll has no stack if no sample landed in it, as when every core is held or the process is \
+                         paused. Its length is still true.";
 
 #[derive(Debug, clap::Args)]
 pub struct Arguments {
@@ -134,7 +138,18 @@ fn write_text(out: &mut dyn Write, polls: &Polls, causes: &[Cause], top: usize) 
     }
     coverage.summary().iter().chain(&coverage.losses()).try_for_each(|line| writeln!(out, "{line}"))?;
     verdict(polls, causes).map_or(Ok(()), |verdict| writeln!(out, "{HEADING}{verdict}{HEADING:#}"))?;
-    write_causes(out, polls, causes, top)
+    write_causes(out, polls, causes, top)?;
+    advice(&causes[..top.min(causes.len())]).try_for_each(|line| writeln!(out, "\n{DIM}{line}{DIM:#}"))
+}
+
+/// What to do about causes that name no function of the program's. A stripped binary has a warning of its own.
+fn advice(causes: &[Cause]) -> impl Iterator<Item = &'static str> {
+    let is_inlined = |cause: &Cause| {
+        cause.culprit.as_ref().is_some_and(|culprit| !culprit.is_own)
+            && cause.stack.as_ref().is_some_and(|(stack, _)| !symbols::is_stripped(stack))
+    };
+    let inlined = causes.iter().any(is_inlined).then_some(INLINED);
+    inlined.into_iter().chain(causes.iter().any(|cause| cause.stack.is_none()).then_some(UNSAMPLED))
 }
 
 pub fn write_causes(out: &mut dyn Write, polls: &Polls, causes: &[Cause], top: usize) -> io::Result<()> {
@@ -240,4 +255,26 @@ fn to_json(polls: &Polls, causes: &[Cause]) -> Value {
         "causes": causes.iter().map(cause).collect::<Vec<_>>(),
         "warnings": polls.gaps.warnings,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use asprof_jfr::Frame;
+    use pollcatch_report::{Poll, PollSample};
+
+    fn advice_on(symbols: &[&str]) -> Vec<&'static str> {
+        let frame = |symbol: &&str| Arc::new(Frame::new(if *symbol == "read" { "libc.so.6" } else { "app" }, symbol));
+        let sample = PollSample { unix_ns: 5, count: 1, state: None, stack: symbols.iter().map(frame).collect() };
+        let samples = if symbols.is_empty() { vec![] } else { vec![sample] };
+        advice(&rank(&[Poll { duration_ns: 10, samples, ..Poll::default() }], &[])).collect()
+    }
+
+    #[test]
+    fn advice_is_given_only_where_it_would_help() {
+        assert_eq!(advice_on(&["read", "std::fs::read::inner", "axum::handler::call"]), [INLINED]);
+        assert_eq!(advice_on(&[]), [UNSAMPLED]);
+        assert!(advice_on(&["read", "std::fs::read::inner", "app::load"]).is_empty());
+        assert!(advice_on(&["read", "/srv/app", "/srv/app"]).is_empty());
+    }
 }
