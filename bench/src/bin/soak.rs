@@ -1,5 +1,5 @@
 //! The service under load for a long time, with 64 workers, threads that come and go, and rotation every 3 s.
-//! Its argument is the minutes, 20 by default.
+//! A twin without a `Catcher` gets the same load at the same time. The argument is the minutes, 20 by default.
 
 use anyhow::{Context, Result, ensure};
 use benchmarks::{Server, ms, planted_sleep, sits_in, wrk};
@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 const BUDGET: u64 = 2 << 20;
 
-fn serve(dir: &Path) -> Result<()> {
+fn serve(dir: Option<&Path>) -> Result<()> {
     static PLANTED: AtomicU64 = AtomicU64::new(0);
     static STOP: AtomicBool = AtomicBool::new(false);
     let plant = || {
@@ -20,10 +20,8 @@ fn serve(dir: &Path) -> Result<()> {
         .catch_polls("planted")
     };
     let rotation = asprof::Rotation::new().every(ms(3000)).budget(BUDGET);
-    let catcher = pollcatch::Catcher::builder(dir.join("soak.jfr"))
-        .rotation(rotation)
-        .on_long_poll(|poll| _ = poll.to_string())
-        .start()?;
+    let catcher = dir.map(|dir| pollcatch::Catcher::builder(dir.join("soak.jfr")).rotation(rotation));
+    let catcher = catcher.map(|catcher| catcher.on_long_poll(|poll| _ = poll.to_string()).start()).transpose()?;
     let mut builder = tokio::runtime::Builder::new_multi_thread();
     pollcatch::instrument(builder.worker_threads(64).enable_all());
     let runtime = builder.build()?;
@@ -41,20 +39,27 @@ fn serve(dir: &Path) -> Result<()> {
         served
     })?;
     drop(runtime);
-    catcher.stop()?;
+    catcher.map(pollcatch::Catcher::stop).transpose()?;
     println!("{}", PLANTED.load(Relaxed));
     Ok(())
 }
 
+fn status(server: &Server, field: &str) -> Result<u64> {
+    let status = std::fs::read_to_string(format!("/proc/{}/status", server.process.id()))?;
+    let value = status.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().next());
+    Ok(value.with_context(|| format!("no {field}"))?.parse()?)
+}
+
 fn main() -> Result<()> {
     let minutes: u64 = match &std::env::args().skip(1).collect::<Vec<_>>()[..] {
-        [_, dir] => return serve(dir.as_ref()),
+        [_, dir] => return serve(Some(dir.as_ref())),
+        [role] if role == "twin" => return serve(None),
         [minutes] => minutes.parse()?,
         _ => 20,
     };
     let (live, kept) = (tempfile::tempdir()?, tempfile::tempdir()?);
     let server = Server::start(std::process::Command::new(std::env::current_exe()?).arg("serve").arg(live.path()))?;
-    let process = Path::new("/proc").join(server.process.id().to_string());
+    let twin = Server::start(std::process::Command::new(std::env::current_exe()?).arg("twin"))?;
     // Links keep the files that the budget deletes, so that every planted poll can be looked for.
     let keep = |suffix: &str| -> Result<()> {
         for file in benchmarks::files_in(live.path())?.iter().filter(|file| file.to_string_lossy().ends_with(suffix)) {
@@ -64,28 +69,32 @@ fn main() -> Result<()> {
     };
 
     let mut requests = 0.0;
-    println!("minute  resident KiB  descriptors  threads  disk KiB");
+    println!("minute  resident KiB  twin's KiB  descriptors  threads  disk KiB");
     for period in 1..=minutes * 6 {
-        requests += wrk(&format!("{}/health", server.url), 64, 10)?.requests;
+        let load = |server: &Server| wrk(&format!("{}/health", server.url), 64, 10);
+        let (ours, twins) = std::thread::scope(|scope| {
+            let twins = scope.spawn(|| load(&twin));
+            (load(&server), twins.join())
+        });
+        ensure!(matches!(twins, Ok(Ok(_))), "the twin's requests failed");
+        requests += ours?.requests;
         keep("Z.jfr")?;
         let disk = benchmarks::bytes_in(live.path())?;
         ensure!(disk <= BUDGET, "{disk} bytes are over the budget");
         if period % 6 == 0 {
             std::thread::sleep(ms(200));
-            let status = std::fs::read_to_string(process.join("status"))?;
-            let field = |name: &str| {
-                status.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()).unwrap_or("?")
-            };
-            let descriptors = std::fs::read_dir(process.join("fd"))?.count();
             println!(
-                "{:6}{:>14}{descriptors:13}{:>9}{:10}",
+                "{:6}{:14}{:12}{:13}{:9}{:10}",
                 period / 6,
-                field("VmRSS:"),
-                field("Threads:"),
+                status(&server, "VmRSS:")?,
+                status(&twin, "VmRSS:")?,
+                std::fs::read_dir(format!("/proc/{}/fd", server.process.id()))?.count(),
+                status(&server, "Threads:")?,
                 disk >> 10
             );
         }
     }
+    twin.stop()?;
     let planted: usize = server.stop()?.trim().parse()?;
     keep(".jfr")?;
     let findings = benchmarks::analyse(kept.path())?;
