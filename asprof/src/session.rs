@@ -166,7 +166,7 @@ impl Session {
             };
             self.state.last_shape = Some(shape);
             let command = format!("{},{items}", if old == OldFile::Append { "resume" } else { "start" });
-            self.launch(&command, file.as_ref())?;
+            self.launch(&command, file.as_ref(), Self::run_apart)?;
             await_sampler(options);
             self.confirm(file.as_ref()).map(|()| file)
         })();
@@ -184,10 +184,15 @@ impl Session {
         Ok(id)
     }
 
-    fn launch(&self, command: &str, file: Option<&JfrFile>) -> Result<(), Error> {
-        let Some(jfr) = file else { return self.run_apart(command).map(drop) };
+    fn launch(
+        &self,
+        command: &str,
+        file: Option<&JfrFile>,
+        run: fn(&Self, &str) -> Result<String, Error>,
+    ) -> Result<(), Error> {
+        let Some(jfr) = file else { return run(self, command).map(drop) };
         let untouched = jfr.stamp();
-        let started = self.run_apart(&format!("{command},file={}", os::plain_name(&jfr.file)));
+        let started = run(self, &format!("{command},file={}", os::plain_name(&jfr.file)));
         if started.is_err() && jfr.stamp() != untouched {
             jfr.discard_unchecked();
         }
@@ -246,7 +251,9 @@ impl Session {
             if !was_down {
                 self.halt("stop")?;
             }
-            self.launch(&command, Some(&new))
+            // Only threads of ours rotate, so this one can lend its name. A new thread each time would leave the
+            // library's megabyte of buffers in one malloc arena after another.
+            os::with_thread_name(LIBRARY_THREAD, || self.launch(&command, Some(&new), Self::run))
         });
         let started = launched.map(|()| await_sampler(&options)).and_then(|()| self.confirm(Some(&new)));
 

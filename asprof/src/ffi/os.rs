@@ -149,6 +149,21 @@ pub(crate) fn is_linked(file: &File) -> bool {
     file.metadata().is_ok_and(|metadata| metadata.nlink() > 0)
 }
 
+/// Runs `work` with this thread renamed, so that the threads which it starts inherit that name.
+pub(crate) fn with_thread_name<T>(name: &str, work: impl FnOnce() -> T) -> T {
+    let (mut old, mut new) = ([0u8; 16], [0u8; 16]);
+    new[..15].iter_mut().zip(name.bytes()).for_each(|(place, byte)| *place = byte);
+    // SAFETY: a thread's name has 16 bytes with its NUL, as both buffers do.
+    unsafe {
+        libc::prctl(libc::PR_GET_NAME, old.as_mut_ptr());
+        libc::prctl(libc::PR_SET_NAME, new.as_ptr());
+    }
+    let result = work();
+    // SAFETY: as above.
+    unsafe { libc::prctl(libc::PR_SET_NAME, old.as_ptr()) };
+    result
+}
+
 pub(crate) fn is_any_thread_awake(name: &str) -> bool {
     let is_awake =
         |stat: String| stat.split_once(&format!(" ({name}) ")).is_some_and(|(_, rest)| !rest.starts_with('S'));

@@ -74,3 +74,7 @@ pub(crate) fn is_linked(_: &File) -> bool {
 pub(crate) fn is_any_thread_awake(_: &str) -> bool {
     false
 }
+
+pub(crate) fn with_thread_name<T>(_: &str, work: impl FnOnce() -> T) -> T {
+    work()
+}
