@@ -106,6 +106,10 @@ pub struct Poll {
     pub samples: Vec<PollSample>,
 }
 
+fn is_inside(stack: &Stack, functions: &[impl AsRef<str>]) -> bool {
+    functions.iter().any(|name| symbols::passes_through(stack, name.as_ref()))
+}
+
 impl Poll {
     /// A poll without samples.
     pub fn from_record(record: &PollV2<'_>, start_unix_ns: i64) -> Poll {
@@ -176,8 +180,15 @@ impl Poll {
 
     /// The time in stacks that pass through any of the named functions.
     pub fn time_inside(&self, functions: &[impl AsRef<str>]) -> u64 {
-        let is_inside = |stack: &Stack| functions.iter().any(|name| symbols::passes_through(stack, name.as_ref()));
-        self.stacks().iter().filter(|(stack, _)| is_inside(stack)).fold(0, |sum, (_, nanos)| sum.saturating_add(*nanos))
+        let inside = self.stacks().into_iter().filter(|(stack, _)| is_inside(stack, functions));
+        inside.fold(0, |sum, (_, nanos)| sum.saturating_add(nanos))
+    }
+
+    /// Empties those stacks, so that another gets the blame.
+    pub fn hide_stacks_inside(&mut self, functions: &[impl AsRef<str>]) {
+        for sample in self.samples.iter_mut().filter(|sample| is_inside(&sample.stack, functions)) {
+            sample.stack = Stack::default();
+        }
     }
 
     /// The stack in which it spent the most time.

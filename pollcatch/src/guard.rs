@@ -41,6 +41,12 @@ impl Test {
                 && own.saturating_sub(poll.excused_ns + allowed) >= threshold / 10 * 9,
         )
     }
+
+    fn shown(&self, long: &LongPoll) -> LongPoll {
+        let mut long = long.clone();
+        long.poll.hide_stacks_inside(self.allowed);
+        long
+    }
 }
 
 fn collect(scope: u64, poll: &LongPoll) {
@@ -48,7 +54,7 @@ fn collect(scope: u64, poll: &LongPoll) {
     let Some(test) = tests.get_mut(&scope) else { return };
     if !poll.is_finished() && test.blames(poll) == Some(true) {
         // The test may never end, and the harness holds back `eprintln!` until it does.
-        crate::warn::warn(format_args!("the test {} is stuck in a {poll}", test.name));
+        crate::warn::warn(format_args!("the test {} is stuck in a {}", test.name, test.shown(poll)));
     }
     test.polls.retain(|earlier| (earlier.thread_id(), earlier.started_at()) != (poll.thread_id(), poll.started_at()));
     test.polls.push(poll.clone());
@@ -75,6 +81,7 @@ impl Guard {
                 let folder = tempfile::Builder::new().prefix("pollcatch-test-").tempdir()?;
                 let mut builder = Catcher::builder(folder.path().join("test.jfr")).reports_per_second(0);
                 builder.tap = Some(collect);
+                builder.looks_closely = true;
                 shared.insert((builder.start()?, folder))
             }
         };
@@ -140,7 +147,7 @@ pub fn run_test<F: Future>(
     let mut blamed = String::new();
     for poll in &test.polls {
         match test.blames(poll) {
-            Some(true) => blamed += &format!("\n{poll}"),
+            Some(true) => blamed += &format!("\n{}", test.shown(poll)),
             Some(false) => {}
             None => eprintln!("pollcatch: not judged, because the watchdog was held up too: {poll}"),
         }

@@ -72,6 +72,14 @@ async fn an_allowed_function_hides_no_other() {
     planted_sleep(LONG);
 }
 
+/// At this threshold, growing intervals would put no sample between 1.1 and 1.5 s.
+#[pollcatch::test(threshold = "100ms", allow = ["planted_nap"])]
+#[should_panic(expected = "it::support::planted_sleep")]
+async fn a_long_allowed_call_hides_no_other_in_the_same_poll() {
+    planted_nap(ms(1100));
+    planted_sleep(ms(400));
+}
+
 #[pollcatch::test(threshold = "100ms", allow = ["support::planted_nap"], start_paused = true)]
 async fn allowed_and_offloaded_calls_pass() -> Result<(), tokio::task::JoinError> {
     planted_nap(LONG);

@@ -106,6 +106,7 @@ struct Shared {
     stuck: AtomicU64,
     /// The writer's share of the counters.
     counters: Mutex<Counters>,
+    looks_closely: bool,
     polls_before: u64,
     dropped_before: u64,
 }
@@ -176,6 +177,7 @@ impl Catcher {
             reports_per_second: 10,
             callbacks: Callbacks::default(),
             tap: None,
+            looks_closely: false,
         }
     }
 
@@ -254,6 +256,9 @@ pub struct CatcherBuilder {
     reports_per_second: u32,
     callbacks: Callbacks,
     pub(crate) tap: Option<Tap>,
+    /// Keeps the watchdog's intervals from growing, so that the time in each function is known to a fraction of the
+    /// threshold however long the poll is.
+    pub(crate) looks_closely: bool,
 }
 
 impl fmt::Debug for CatcherBuilder {
@@ -338,6 +343,7 @@ impl CatcherBuilder {
             ));
         }
         let shared = Arc::new(Shared {
+            looks_closely: self.looks_closely,
             polls_before: slot::poll_counts().total(),
             dropped_before: DROPPED.load(Relaxed),
             ..Shared::default()

@@ -21,9 +21,12 @@ use std::time::Duration;
 const STUCK_AFTER: Duration = Duration::from_secs(1);
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 const RETRY_AFTER: Duration = Duration::from_micros(300);
-/// After this many in one sleep, a thread that has not left it is not signalled again: its stack is the same, and a timed read
-/// that is retried on `EINTR` would start its timeout afresh.
+const CLOSEST_LOOKS: Duration = Duration::from_millis(1);
+/// After this many in one sleep, a thread that has not left it is not signalled again: its stack is the same, and a
+/// timed read that is retried on `EINTR` would start its timeout afresh.
 const SAMPLES_PER_SLEEP: u32 = 3;
+/// More than a thread needs to take a sample and go back to sleep.
+const ANSWER_CPU_NS: u64 = 200_000;
 
 /// A poll that has run for half the threshold. Times are in ticks.
 #[derive(Default)]
@@ -39,6 +42,8 @@ struct Track {
     next_look: u64,
     /// The thread's count of sleeps and the file's number, when it was last signalled while asleep.
     sampled_asleep: Option<(u64, u64)>,
+    /// Its CPU time then.
+    sampled_cpu_ns: u64,
     /// How many signals in a row have found it in that sleep.
     samples_in_sleep: u32,
     /// The last look at which the thread was still a worker, and whether a later one found it replaced.
@@ -168,14 +173,7 @@ impl Watchdog {
                 None => {}
             }
             track.looks += 1;
-            // The second look is just inside the threshold, so that every long poll has two chances of a stack.
-            let age = now.saturating_sub(track.base);
-            track.next_look = now
-                + if track.looks == 1 {
-                    (self.threshold / 10 * 9).saturating_sub(age).max(self.threshold / 5)
-                } else {
-                    age / 2
-                };
+            track.next_look = now + self.interval(track.looks, now.saturating_sub(track.base));
         }
 
         let report = now >= track.next_report;
@@ -208,7 +206,25 @@ impl Watchdog {
         Some(track.next_look.min(track.next_report))
     }
 
+    /// The time until the next look.
+    fn interval(&self, looks: u32, age: u64) -> u64 {
+        match looks {
+            // The second is just inside the threshold, so that every long poll has two chances of a stack.
+            1 => (self.threshold / 10 * 9).saturating_sub(age).max(self.threshold / 5),
+            _ if self.shared.looks_closely => (self.threshold / 8).max(self.rate.ticks(CLOSEST_LOOKS)),
+            _ => age / 2,
+        }
+    }
+
     fn sample(&self, thread: &os::Thread, track: &mut Track, usage: Option<Usage>, file: u64) {
+        // On a busy machine, a thread that the last signal woke may still be waiting to answer it.
+        let is_answering = |usage: Usage| {
+            usage.sleeps.is_some_and(|sleeps| track.sampled_asleep == Some((sleeps, file)))
+                && usage.cpu_ns.saturating_sub(track.sampled_cpu_ns) < ANSWER_CPU_NS
+        };
+        if usage.is_some_and(is_answering) {
+            return;
+        }
         let sleeps = usage.filter(|usage| usage.asleep == Some(true)).and_then(|usage| usage.sleeps);
         // The last signal woke it once. Any more, and it has moved.
         let unmoved = sleeps.is_some_and(|sleeps| track.sampled_asleep == Some((sleeps.wrapping_sub(1), file)));
@@ -217,6 +233,7 @@ impl Watchdog {
         }
         track.samples_in_sleep = if unmoved { track.samples_in_sleep + 1 } else { 1 };
         track.sampled_asleep = sleeps.map(|sleeps| (sleeps, file));
+        track.sampled_cpu_ns = usage.map_or(0, |usage| usage.cpu_ns);
         if !self.sampler.sample(thread) {
             warn_once!(
                 "the program has replaced the handler of the sampling signal, so long polls now have no stacks; install it before the Catcher starts, and another signal is chosen"
