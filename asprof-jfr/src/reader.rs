@@ -212,8 +212,8 @@ impl<R: Read> Reader<R> {
     }
 
     fn unfinished(&self) -> Error {
-        let message = "a chunk is unfinished or cut short, so its events have no names or stacks; if the process is \
-                       still running, flush or stop its recording first";
+        let message = "a chunk is unfinished or cut short, so its events have no names or stacks; its process has \
+                       yet to flush or stop the recording, or was killed before it did";
         Error::new(ErrorKind::Unfinished, self.offset, message)
     }
 

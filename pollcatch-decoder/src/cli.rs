@@ -3,7 +3,7 @@
 use crate::commands::{check, events, export, futures, longpolls, nativemem, report};
 use crate::filter::Filter;
 use clap::error::ErrorKind;
-use clap::{Args, CommandFactory, Parser, Subcommand};
+use clap::{Args, Parser, Subcommand};
 use pollcatch_report::text::parse_duration;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -70,7 +70,7 @@ const FILES_AND_MIN: &str = "Recordings: files (plain, gzip or zip), folders, or
                              such as 5ms is the least length of a poll";
 
 pub fn usage_error(message: impl std::fmt::Display) -> ! {
-    Cli::command().error(ErrorKind::ValueValidation, message).exit()
+    clap::Error::raw(ErrorKind::ValueValidation, format!("{message}\n")).exit()
 }
 
 impl Inputs {

@@ -41,21 +41,18 @@ impl Filter {
         }
     }
 
-    /// Whether to keep something that lasts from `start` to `end`.
-    pub fn keeps(
-        &self,
-        (start, end): (i64, i64),
-        thread_id: u64,
-        thread_name: Option<&str>,
-        label: Option<&str>,
-    ) -> bool {
+    /// Whether any of the time from `start` to `end` is selected.
+    pub fn keeps_time(&self, (start, end): (i64, i64)) -> bool {
+        self.since.is_none_or(|since| end >= since) && self.until.is_none_or(|until| start <= until)
+    }
+
+    pub fn keeps(&self, period: (i64, i64), thread_id: u64, thread_name: Option<&str>, label: Option<&str>) -> bool {
         // The kernel keeps 15 bytes of a thread's name.
         let is_named = |wanted: &str| {
             thread_name.is_some_and(|name| name == wanted || (name.len() == 15 && wanted.starts_with(name)))
         };
         let is_thread = |wanted: &String| wanted.trim().parse() == Ok(thread_id) || is_named(wanted);
-        self.since.is_none_or(|since| end >= since)
-            && self.until.is_none_or(|until| start <= until)
+        self.keeps_time(period)
             && (self.thread.is_empty() || self.thread.iter().any(is_thread))
             && (self.label.is_empty() || self.label.iter().any(|wanted| Some(&**wanted) == label))
     }

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use asprof_jfr::{Chunk, ErrorKind, Reader};
 use foldhash::HashMap;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use pollcatch_report::text::parse_duration;
 use std::fs::{self, File};
 use std::io::{self, IsTerminal, Read};
 use std::path::{Path, PathBuf};
@@ -40,7 +41,9 @@ fn expand(path: &Path) -> Result<Vec<PathBuf>> {
         ensure!(!io::stdin().is_terminal(), "standard input is a terminal; pipe a recording to it, or name a file");
         return Ok(vec![path.into()]);
     }
-    if !fs::metadata(path).with_context(|| format!("cannot read {}", path.display()))?.is_dir() {
+    let is_duration = path.to_str().is_some_and(|text| parse_duration(text).is_ok());
+    let hint = if is_duration { " (a least length goes after the files, in a command that takes one)" } else { "" };
+    if !fs::metadata(path).with_context(|| format!("cannot read {}{hint}", path.display()))?.is_dir() {
         return Ok(vec![path.into()]);
     }
     let entries = fs::read_dir(path).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());

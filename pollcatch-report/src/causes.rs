@@ -51,6 +51,8 @@ pub struct Cause {
     pub labels: Vec<(Arc<str>, u64)>,
     /// How many polls had each spawn location, the most first.
     pub spawned_at: Vec<(Arc<str>, u64)>,
+    /// The culprit's sampled time by the function that it was calling, or `None` in its own code, the most first.
+    pub calls: Vec<(Option<String>, u64)>,
     /// The stack with the most time, and the culprit's place in it.
     pub stack: Option<(Stack, Option<usize>)>,
 }
@@ -109,13 +111,20 @@ pub fn rank(polls: &[Poll], own: &[String]) -> Vec<Cause> {
         let members = || indexes.iter().map(|&index| &polls[index]);
         let its_stacks =
             indexes.iter().flat_map(|&index| &timed_stacks[index]).filter(|(number, _)| culprit_of(*number) == culprit);
-        let main_stack = tally(its_stacks.copied()).first().map(|&(number, _)| &stacks[number]);
+        let its_stacks = tally(its_stacks.copied());
+        let main_stack = its_stacks.first().map(|&(number, _)| &stacks[number]);
+        let call = |&(number, nanos): &(usize, u64)| {
+            let (stack, culprit) = &stacks[number];
+            let called = culprit.as_ref()?.0.checked_sub(1);
+            Some((called.map(|place| symbols::name(&stack[place])), nanos))
+        };
         Cause {
             culprit: culprit.cloned(),
             lengths: Percentiles::of(members().map(Poll::blamed_ns).collect()).unwrap_or_default(),
             activities: tally(members().map(|poll| (poll.activity, poll.blamed_ns()))),
             labels: tally(members().filter_map(|poll| Some((poll.label.clone()?, 1)))),
             spawned_at: tally(members().filter_map(|poll| Some((poll.spawned_at.clone()?, 1)))),
+            calls: tally(its_stacks.iter().filter_map(call)),
             stack: main_stack.map(|(stack, culprit)| (Arc::clone(stack), culprit.as_ref().map(|&(place, _)| place))),
             polls: indexes,
         }
@@ -162,6 +171,15 @@ mod tests {
                 (None, vec![4], 10)
             ]
         );
+    }
+
+    #[test]
+    fn what_was_inlined_into_one_function_is_told_apart_by_its_calls() {
+        let mut sleeps = poll(30, &[(5, "")]);
+        sleeps.samples[0].stack =
+            ["std::thread::sleep", "app::handle"].map(|name| Frame::new("app", name).into()).into();
+        let causes = rank(&[sleeps, poll(50, &[(5, "app::handle")])], &[]);
+        assert_eq!(causes[0].calls, [(None, 50), (Some("std::thread::sleep".into()), 30)]);
     }
 
     #[test]

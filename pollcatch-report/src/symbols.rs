@@ -289,12 +289,16 @@ pub fn culprit(stack: &[Arc<Frame>], own: &[String]) -> Option<(usize, Culprit)>
     Some((index, Culprit { function: name(index), is_own: false, callee: None }))
 }
 
+/// The frame's function, or whatever stands in its place.
+pub(crate) fn name(frame: &Frame) -> String {
+    if is_nameless(frame) { frame.to_string() } else { function(frame.symbol()) }
+}
+
 /// A stack as a person reads it: the culprit, its callers outwards, and last what it was calling.
 ///
 /// Each run of the runtime's frames becomes one line. Without a culprit, the innermost frames are shown as they are.
 pub fn folded(stack: &[Arc<Frame>], culprit: Option<usize>) -> Vec<String> {
     let Some(place) = culprit else { return stack.iter().take(3).map(|frame| frame.to_string()).collect() };
-    let name = |frame: &Frame| if is_nameless(frame) { frame.to_string() } else { function(frame.symbol()) };
     let mut lines = vec![name(&stack[place])];
     for run in stack[place + 1..].chunk_by(|a, b| owner(a) == Owner::Runtime && owner(b) == Owner::Runtime) {
         lines.push(match (owner(&run[0]), run.len()) {

@@ -36,6 +36,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         let forgiven = poll.excused || (arguments.allow_descheduled && poll.activity == Activity::Descheduled);
         !forgiven && poll.blamed_ns().saturating_sub(poll.time_inside(&arguments.allow)) >= max_ns
     });
+    polls.findings.polls.iter_mut().for_each(|poll| poll.hide_stacks_inside(&arguments.allow));
     let (failures, max) = (polls.findings.polls.len(), Nanos(max_ns));
     if failures > 0 {
         let printed = output::print_styled(|out| {
@@ -47,17 +48,20 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
             .or_else(|error| if output::is_closed_pipe(&error) { Ok(()) } else { Err(error) })
             .map(|()| ExitCode::from(3));
     }
-    if let Some(doubt) = doubt(&polls, max_ns) {
+    if let Some(doubt) = doubt(&polls, &arguments.filter, max_ns) {
         bail!("the recording cannot vouch that no poll took {max}: {doubt}");
     }
     output::print(|out| {
         writeln!(out, "ok: no poll is to blame for {max} or more.")?;
+        if polls.left_out > 0 {
+            writeln!(out, "The filters left out {} of that length.", counted(polls.left_out, "poll"))?;
+        }
         polls.findings.coverage.summary().iter().try_for_each(|line| writeln!(out, "{line}"))
     })?;
     Ok(ExitCode::SUCCESS)
 }
 
-fn doubt(polls: &Polls, max_ns: u64) -> Option<String> {
+fn doubt(polls: &Polls, filter: &Filter, max_ns: u64) -> Option<String> {
     let coverage = &polls.findings.coverage;
     match coverage.threshold_ns {
         _ if !coverage.saw_polls() => coverage.summary().pop(),
@@ -72,6 +76,9 @@ fn doubt(polls: &Polls, max_ns: u64) -> Option<String> {
             "{} of it was recorded without a `Catcher`; leave out those files",
             Nanos(coverage.uncaught_ns)
         )),
+        _ if coverage.period.is_some_and(|period| !filter.keeps_time(period)) => {
+            Some("none of it lies between --since and --until; `report` shows its period".into())
+        }
         _ if polls.gaps.damaged => Some("part of the input could not be read; see the warnings".into()),
         _ => coverage.losses().pop(),
     }

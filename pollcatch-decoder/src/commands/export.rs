@@ -55,6 +55,9 @@ fn add(amounts: &mut Amounts, stack: Stack, label: Option<Arc<str>>, amount: u64
 
 pub fn run(mut arguments: Arguments) -> Result<()> {
     let name = arguments.output.as_ref().map(|path| path.to_string_lossy()).unwrap_or_default();
+    if arguments.format.is_none() && [".svg", ".html"].iter().any(|end| name.ends_with(end)) {
+        usage_error("export writes folded stacks or pprof; for a flame graph, use `report --html`");
+    }
     let by_name =
         if [".pprof", ".pb.gz", ".pb"].iter().any(|end| name.ends_with(end)) { Format::Pprof } else { Format::Folded };
     let format = arguments.format.unwrap_or(by_name);

@@ -26,6 +26,8 @@ const STRIPPED: &str = "function names are missing, because the program's binary
 pub struct Polls {
     pub findings: Findings,
     pub gaps: Gaps,
+    /// How many polls the filters dropped.
+    pub left_out: usize,
     min_ns: u64,
     filtered: bool,
 }
@@ -38,7 +40,7 @@ impl Polls {
         let mut analysis = Analysis::new(options);
         let mut gaps = input::read(inputs, |chunk| Ok(analysis.add_chunk(chunk)?))?;
         let mut findings = analysis.finish();
-        findings.polls.retain(|poll| filter.keeps_poll(poll));
+        let left_out = findings.polls.extract_if(.., |poll| !filter.keeps_poll(poll)).count();
         findings.loose_samples.retain(|sample| filter.keeps_poll(sample));
 
         let mut warnings = findings.coverage.losses();
@@ -52,7 +54,7 @@ impl Polls {
         }
         warnings.iter().for_each(|warning| output::say("warning", warning));
         gaps.warnings.append(&mut warnings);
-        Ok(Polls { findings, gaps, min_ns, filtered: filter.is_set() })
+        Ok(Polls { findings, gaps, left_out, min_ns, filtered: filter.is_set() })
     }
 
     /// What to say if there are none. It never claims that none were long unless polls were seen.

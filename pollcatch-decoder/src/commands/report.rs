@@ -18,7 +18,7 @@ const CULPRIT: Style = AnsiColor::Red.on_default().bold();
 const DIM: Style = Style::new().dimmed();
 const MAX_STACK_LINES: usize = 10;
 const INLINED: &str = "Where a library's function leads, yours may have been inlined. To keep its name, add \
-                       `-C symbol-mangling-version=v0` to RUSTFLAGS, or mark it `#[inline(never)]`.";
+                       `-C symbol-mangling-version=v0` to RUSTFLAGS, or mark a plain `fn` with `#[inline(never)]`.";
 const UNSAMPLED: &str = "A poll has no stack if no sample landed in it, as when every core is held or the process is \
                          paused. Its length is still true.";
 
@@ -27,7 +27,7 @@ pub struct Arguments {
     /// Print one JSON object
     #[arg(long, conflicts_with = "html")]
     json: bool,
-    /// Write one self-contained page, with a timeline and a flame graph
+    /// Write one self-contained page, with a timeline and a flame graph; the default for a file named *.html
     #[arg(long)]
     html: bool,
     /// Write to this file instead of standard output
@@ -45,9 +45,11 @@ pub struct Arguments {
 
 pub fn run(mut arguments: Arguments) -> Result<()> {
     let inputs = &mut arguments.selection.inputs;
+    let is_page = |file: &PathBuf| file.extension().is_some_and(|extension| extension == "html");
+    arguments.html |= arguments.output.as_ref().is_some_and(is_page);
     if arguments.html && arguments.output.is_none() {
         // `--html report.html` can mean nothing else.
-        let page = inputs.files.iter().position(|file| file.extension().is_some_and(|extension| extension == "html"));
+        let page = inputs.files.iter().position(is_page);
         arguments.output = page.map(|index| inputs.files.remove(index));
     }
     let options = Options { min_ns: input::nanos(inputs.take_min()), ..Options::default() };
@@ -108,6 +110,17 @@ fn activity(cause: &Cause) -> String {
             .collect::<Vec<_>>()
             .join(", "),
     }
+}
+
+/// The calls that each took a tenth or more, if the one stack that is shown would hide any.
+fn calls(cause: &Cause) -> Option<String> {
+    let total: f64 = cause.calls.iter().map(|&(_, nanos)| nanos as f64).sum();
+    let share = |(called, nanos): &(Option<String>, u64)| {
+        let percent = *nanos as f64 * 100.0 / total;
+        (percent >= 10.0).then(|| format!("{percent:.0}% in {}", called.as_deref().unwrap_or("its own code")))
+    };
+    let shares: Vec<String> = cause.calls.iter().filter_map(share).collect();
+    (shares.len() > 1).then(|| shares.join(", "))
 }
 
 /// The line that sums up the findings, unless no polls were seen.
@@ -171,6 +184,7 @@ pub fn write_causes(out: &mut dyn Write, polls: &Polls, causes: &[Cause], top: u
                 counted(stuck, "poll")
             )?;
         }
+        calls(cause).map_or(Ok(()), |calls| writeln!(out, "    {}", printable(&calls)))?;
         for (heading, sites) in [("labelled", &cause.labels), ("spawned at", &cause.spawned_at)] {
             let mut listed: Vec<String> = sites
                 .iter()
@@ -227,6 +241,7 @@ fn to_json(polls: &Polls, causes: &[Cause]) -> Value {
             "activity_ns": cause.activities.iter().map(|&(activity, nanos)| (activity.key().to_string(), Value::from(nanos))).collect::<serde_json::Map<_, _>>(),
             "labels": sites(&cause.labels),
             "spawned_at": sites(&cause.spawned_at),
+            "calls": cause.calls.iter().map(|(called, nanos)| json!({"function": called, "ns": nanos})).collect::<Vec<_>>(),
             "folded_stack": folded_stack(cause),
             "frames": cause.stack.as_ref().map(|(stack, _)| output::frames(stack)).unwrap_or_default(),
         })

@@ -53,6 +53,7 @@ fn the_minimum_is_inclusive_and_is_read_as_people_type_it() {
     assert_eq!([longest, longest + 1].map(|nanos| count(&[&format!("{nanos}ns")])), [1, 0]);
     run(&["longpolls", V2, "45"]).says(2, &["needs a unit", "45ms"]);
     run(&["longpolls", "5ms"]).says(2, &["name a recording"]);
+    run(&["longpolls", "5ms", V2]).says(1, &["goes after the files"]);
 
     let dir = tempfile::tempdir().unwrap();
     std::fs::copy(V1, dir.path().join("5ms")).unwrap();
@@ -105,6 +106,14 @@ fn the_report_ranks_causes_and_leaves_out_the_excused() {
 }
 
 #[test]
+fn the_name_of_the_output_is_taken_at_its_word() {
+    let dir = tempfile::tempdir().unwrap();
+    finish(decoder(&["report", V2, "-o", "a.html"]).current_dir(&dir)).says(0, &[]);
+    assert!(std::fs::read(dir.path().join("a.html")).unwrap().starts_with(b"<!doctype html>"));
+    finish(decoder(&["export", V2, "-o", "a.svg"]).current_dir(&dir)).says(2, &["report --html"]);
+}
+
+#[test]
 fn check_fails_passes_or_declines_to_vouch() {
     let check = |arguments: &[&str]| run(&[&["check"], arguments].concat());
     check(&[V2, "--max", "55ms"]).says(3, &["2 polls", "read_config"]);
@@ -115,6 +124,8 @@ fn check_fails_passes_or_declines_to_vouch() {
     check(&[V1, "--max", "1s"]).says(1, &["cannot vouch", "sampled polls only"]);
     check(&[V1, V2, "--max", "1s"]).says(1, &["cannot vouch", "without a `Catcher`"]);
     run_on(b"junk", &["check", V2, "input", "--max", "1s"]).says(1, &["cannot vouch", "could not be read"]);
+    check(&[V2, "--max", "55ms", "--since", "2200-01-01"]).says(1, &["cannot vouch", "--since"]);
+    check(&[V2, "--max", "55ms", "--label", "typo"]).says(0, &["left out 3 polls"]);
     check(&[V2]).says(2, &["--max"]);
 }
 
