@@ -202,10 +202,14 @@ pub fn thread_cpu() -> Duration {
 #[inline(never)]
 pub fn planted_spin(cpu: Duration) {
     let start = thread_cpu();
-    while thread_cpu() - start < cpu {
-        let mut round = 0;
-        while black_box(round) < 20_000 {
-            round += 1;
+    while let Some(left) = cpu.checked_sub(thread_cpu() - start) {
+        // Reading the CPU clock lets a busy kernel switch threads between ticks, and CPU timers fire only at a tick.
+        let deadline = Instant::now() + left;
+        while Instant::now() < deadline {
+            let mut round = 0;
+            while black_box(round) < 20_000 {
+                round += 1;
+            }
         }
     }
 }
