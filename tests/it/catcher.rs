@@ -30,6 +30,9 @@ fn end_to_end_a_task_that_yields_often_and_blocks_once_is_caught_on_any_clock() 
             let clock =
                 if std::env::var("FILE_CLOCK").unwrap() == "monotonic" { Clock::Monotonic } else { Clock::Counter };
             let catcher = Catcher::builder("a.jfr").sampling(Config::in_memory().clock(clock)).start().unwrap();
+            // Across two clocks a poll is placed by its emit, and an emulator takes milliseconds over the first.
+            in_task(|| planted_nap(ms(30)));
+            catcher.flush().unwrap();
             let (runtime, start) = (runtime(2), Instant::now());
             let task = async {
                 for _ in 0..1000 {
@@ -62,7 +65,7 @@ fn end_to_end_a_task_that_yields_often_and_blocks_once_is_caught_on_any_clock() 
             let coverage = &findings.coverage;
             assert_eq!(
                 (coverage.polls_seen.tasks, coverage.threshold_ns, coverage.lost(), coverage.sampled_polls),
-                (1001, Some(10_000_000), 0, 0)
+                (1002, Some(10_000_000), 0, 0)
             );
         });
     }
