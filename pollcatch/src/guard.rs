@@ -81,7 +81,6 @@ impl Guard {
                 let folder = tempfile::Builder::new().prefix("pollcatch-test-").tempdir()?;
                 let mut builder = Catcher::builder(folder.path().join("test.jfr")).reports_per_second(0);
                 builder.tap = Some(collect);
-                builder.looks_closely = true;
                 shared.insert((builder.start()?, folder))
             }
         };

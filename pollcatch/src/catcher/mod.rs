@@ -106,6 +106,8 @@ struct Shared {
     stuck: AtomicU64,
     /// The writer's share of the counters.
     counters: Mutex<Counters>,
+    /// For the test guard, which has the tap. It keeps the watchdog's intervals from growing, so that the time in each
+    /// function is known to a fraction of the threshold however long the poll is.
     looks_closely: bool,
     polls_before: u64,
     dropped_before: u64,
@@ -177,7 +179,6 @@ impl Catcher {
             reports_per_second: 10,
             callbacks: Callbacks::default(),
             tap: None,
-            looks_closely: false,
         }
     }
 
@@ -256,9 +257,6 @@ pub struct CatcherBuilder {
     reports_per_second: u32,
     callbacks: Callbacks,
     pub(crate) tap: Option<Tap>,
-    /// Keeps the watchdog's intervals from growing, so that the time in each function is known to a fraction of the
-    /// threshold however long the poll is.
-    pub(crate) looks_closely: bool,
 }
 
 impl fmt::Debug for CatcherBuilder {
@@ -343,7 +341,7 @@ impl CatcherBuilder {
             ));
         }
         let shared = Arc::new(Shared {
-            looks_closely: self.looks_closely,
+            looks_closely: self.tap.is_some(),
             polls_before: slot::poll_counts().total(),
             dropped_before: DROPPED.load(Relaxed),
             ..Shared::default()
