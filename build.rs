@@ -1,4 +1,4 @@
-//! Builds what the tests need from C: a probe of the header, and libraries that misbehave.
+//! Builds what the tests need from C: a probe of the header, libraries that misbehave, and one to load late.
 
 use std::path::{Path, PathBuf};
 use std::{env, fs};
@@ -25,17 +25,18 @@ fn main() {
         .warnings_into_errors(true)
         .compile("abi_probe");
     for fault in STAND_INS {
-        build_stand_in(&out, fault);
+        build_library(&out, "tests/c/stand_in.c", fault);
     }
+    build_library(&out, "tests/c/late.c", "LATE");
+    println!("cargo::rustc-link-arg-tests=-Wl,--enable-new-dtags,-rpath,{}", out.display());
     println!("cargo::rustc-env=STAND_INS={}", out.display());
     let bundled = env::var("DEP_ASYNCPROFILER_BUNDLED").expect("asprof-sys has the feature `bundled`");
     println!("cargo::rustc-env=BUNDLED_LIBRARY={bundled}");
 }
 
-fn build_stand_in(out: &Path, fault: &str) {
-    let mut compiler = cc::Build::new().include(out).define(fault, None).pic(true).get_compiler().to_command();
-    compiler
-        .args(["-shared", "-Wno-unused-parameter", "tests/c/stand_in.c", "-ldl", "-o"])
-        .arg(out.join(format!("{fault}.so")));
-    assert!(compiler.status().is_ok_and(|status| status.success()), "cannot build the stand-in {fault}");
+/// Builds `NAME.so`, with the macro `NAME` defined.
+fn build_library(out: &Path, source: &str, name: &str) {
+    let mut compiler = cc::Build::new().include(out).define(name, None).pic(true).get_compiler().to_command();
+    compiler.args(["-shared", "-Wno-unused-parameter", source, "-ldl", "-o"]).arg(out.join(format!("{name}.so")));
+    assert!(compiler.status().is_ok_and(|status| status.success()), "cannot build {source} as {name}");
 }

@@ -1,13 +1,10 @@
-//! Finds the function that blocks a Tokio runtime, and writes `profile.jfr`.
+//! Finds the line that blocks a Tokio runtime, and writes `profile.jfr`.
 
 use std::error::Error;
 use std::time::Duration;
 
-#[inline(never)]
 fn accidentally_slow() {
-    std::thread::sleep(Duration::from_millis(10));
-    // Work after the call keeps the compiler from making it a jump, which would leave this function no frame.
-    std::hint::black_box(());
+    std::thread::sleep(Duration::from_millis(20));
 }
 
 async fn serve(requests: u32) {
@@ -30,8 +27,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let runtime = builder.build()?;
     runtime.block_on(runtime.spawn(serve(150_000)))?;
 
-    let polls = catcher.counters().polls;
     catcher.stop()?;
-    println!("\n{polls} polls were seen. Now try: cargo run --release -p pollcatch-decoder -- report profile.jfr");
+    println!("\nNow try: cargo run --release -p pollcatch-decoder -- report profile.jfr");
     Ok(())
 }

@@ -105,6 +105,8 @@ impl Sources {
         mvn.args(["--quiet", "--batch-mode", "org.apache.maven.plugins:maven-dependency-plugin:3.6.1:unpack"])
             .arg(format!("-Dartifact=tools.profiler:async-profiler:{}", release.version))
             .arg(format!("-DoutputDirectory={}", self.scratch.display()))
+            .args(["-Daether.connector.connectTimeout=15000", "-Daether.connector.requestTimeout=15000"])
+            .args(["-Dmaven.wagon.rto=15000", "-Dmaven.wagon.http.retryHandler.count=0"])
             .args(self.offline.then_some("--offline"));
         self.run(&mut mvn)?;
         Ok(self.scratch.join(release.platform.name).join(FILE_NAME))
@@ -116,8 +118,9 @@ impl Sources {
         }
         let name = format!("async-profiler-{}-{}", release.version, release.platform.name);
         let url = format!("{}/v{}/{name}.tar.gz", self.releases_url.trim_end_matches('/'), release.version);
-        let curl = ["-fsSL", "--connect-timeout", "30", "--max-time", "600", "-o", "release.tar.gz", "--", &url];
-        let wget = ["-nv", "-T", "30", "-O", "release.tar.gz", "--", &url];
+        // A network that drops packets must fail in seconds, so each tool tries once and gives up on silence.
+        let curl = ["-fsSL", "--connect-timeout", "15", "--speed-time", "15", "-o", "release.tar.gz", "--", &url];
+        let wget = ["-nv", "-T", "15", "-t", "1", "-O", "release.tar.gz", "--", &url];
         self.run(Command::new("curl").args(curl)).or_else(|first| {
             self.run(Command::new("wget").args(wget)).map_err(|second| format!("{url}: {first}; {second}"))
         })?;

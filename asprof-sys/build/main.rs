@@ -62,12 +62,20 @@ fn embed_library() {
                 println!("cargo::rerun-if-changed={}", file.display());
             }
             let user_cache = || {
-                let home = || Some(PathBuf::from(std::env::var_os("HOME")?).join(".cache"));
-                Some(std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).or_else(home)?.join("asprof"))
+                // A build script runs in the crate's source folder, so an empty or relative path would write there.
+                let folder = |name: &str| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+                Some(folder("XDG_CACHE_HOME").or_else(|| Some(folder("HOME")?.join(".cache")))?.join("asprof"))
             };
+            let cache = var("ASPROF_CACHE").map(PathBuf::from);
+            if let Some(cache) = cache.as_ref().filter(|cache| cache.is_relative()) {
+                return println!(
+                    "cargo::error=ASPROF_CACHE={} is a relative path. Give an absolute one.",
+                    cache.display()
+                );
+            }
             let sources = bundle::Sources {
                 own_file,
-                cache: var("ASPROF_CACHE").map(PathBuf::from).or_else(user_cache),
+                cache: cache.or_else(user_cache),
                 mvn: "mvn".into(),
                 releases_url: var("ASPROF_RELEASES_URL")
                     .map_or(bundle::RELEASES_URL.into(), |url| url.to_string_lossy().into_owned()),

@@ -19,20 +19,32 @@ mod bindings {
     include!("bindings.rs");
 }
 #[cfg(target_os = "linux")]
+mod imports;
+#[cfg(target_os = "linux")]
 mod lifecycle;
 mod locks;
 #[cfg(target_os = "linux")]
 mod search;
+#[cfg(target_os = "linux")]
+mod shims;
+#[cfg(target_os = "linux")]
+mod signals;
 
 pub use bindings::*;
 #[cfg(target_os = "linux")]
-pub use lifecycle::{recording_started, recording_stopped};
-pub use locks::{Closed, Guard, closed, lock_commands, lock_registry};
+#[allow(deprecated)]
+pub use lifecycle::{recording_started, recording_stopped, recovers_from_faults};
+#[allow(deprecated)]
+pub use locks::{Closed, CommandLock, Guard, RegistryLock, closed, lock_commands, lock_registry};
+#[cfg(target_os = "linux")]
+pub use shims::failed_writes;
+#[cfg(target_os = "linux")]
+pub use signals::{lend_sigtrap, without_signals};
 
 use std::ffi::c_char;
 use std::fmt;
 use std::ptr;
-use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 
 /// The library's functions. It is never unloaded, so they stay valid.
 #[derive(Debug)]
@@ -42,11 +54,11 @@ pub struct Library {
     pub init: unsafe extern "C" fn(),
     /// `asprof_error_str`.
     pub error_str: unsafe extern "C" fn(asprof_error_t) -> *const c_char,
-    /// `asprof_execute`. It is not thread-safe: hold [`lock_commands`].
+    /// `asprof_execute`. It is not thread-safe: hold a [`CommandLock`].
     pub execute: unsafe extern "C" fn(*const c_char, asprof_writer_t) -> asprof_error_t,
     /// `asprof_get_thread_local_data`, from 4.0.
     pub get_thread_local_data: asprof_get_thread_local_data_t,
-    /// `asprof_register_jfr_event`, from 4.1. It must not race with process exit: hold [`lock_registry`].
+    /// `asprof_register_jfr_event`, from 4.1. It must not race with process exit: hold a [`RegistryLock`].
     pub register_jfr_event: asprof_register_jfr_event_t,
     /// `asprof_emit_jfr_event`, from 4.1.
     pub emit_jfr_event: asprof_emit_jfr_event_t,
@@ -70,13 +82,27 @@ const UNSEARCHED: *mut Library = ptr::dangling_mut();
 static CURRENT: AtomicPtr<Library> =
     AtomicPtr::new(if cfg!(target_os = "linux") { UNSEARCHED } else { ptr::null_mut() });
 
+static RECORDING: AtomicBool = AtomicBool::new(false);
+/// The library was mapped by someone else, who may record without our knowledge.
+static SHARED: AtomicBool = AtomicBool::new(false);
+
+/// Whether a recording is running, or may be because someone else loaded the library.
+#[inline]
+pub fn is_recording() -> bool {
+    current().is_some() && (RECORDING.load(Ordering::Relaxed) || SHARED.load(Ordering::Relaxed))
+}
+
 /// Finds and initialises the library, once. A failure can be retried.
 ///
 /// The places, in order: a copy already mapped in the process; the file that `ASPROF_LIB` names, unless the process
 /// is set-uid; the bundled copy; the system's search path.
 ///
-/// Initialising is permanent. The library takes SIGTRAP, chains SIGSEGV, takes SIGIO unless the program handles it,
-/// and hooks `pthread_create`, `pthread_exit` and `dlopen`.
+/// Initialising is permanent. The library chains SIGSEGV, takes SIGIO unless the program handles it, and hooks
+/// `pthread_create`, `pthread_exit` and `dlopen`. It is kept from the program's SIGTRAP, `strtok` and `errno`.
+///
+/// # Errors
+///
+/// If no copy could be loaded. The message lists each place that was tried.
 pub fn load() -> Result<&'static Library, LoadError> {
     #[cfg(target_os = "linux")]
     return lifecycle::load();

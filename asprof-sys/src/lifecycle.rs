@@ -1,22 +1,18 @@
 //! The library's life in the process: init, fork and exit.
 
-use crate::locks::{COMMANDS, EXITING, FORKED, REGISTRY};
+use crate::imports::Object;
+use crate::locks::{COMMANDS, CommandLock, EXITING, FORKED, Guard, REGISTRY};
 use crate::search::{self, Places};
-use crate::{CURRENT, Guard, Library, LoadError, UNSEARCHED, lock_commands};
-use std::mem::MaybeUninit;
+use crate::{CURRENT, Library, LoadError, RECORDING, SHARED, UNSEARCHED, shims, signals};
 use std::os::fd::RawFd;
 use std::ptr;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64};
 use std::sync::{Mutex, TryLockError};
 use std::time::{Duration, Instant};
 
 static INITIALISED: AtomicBool = AtomicBool::new(false);
-/// The library was mapped by someone else, who may record without our knowledge.
-static SHARED: AtomicBool = AtomicBool::new(false);
-static RECORDING: AtomicBool = AtomicBool::new(false);
-static RECORDING_FD: AtomicI32 = AtomicI32::new(-1);
-static RECORDING_INODE: AtomicU64 = AtomicU64::new(0);
+static RECOVERS_FROM_FAULTS: AtomicBool = AtomicBool::new(false);
 static SKIP_LIBRARY_EXIT: AtomicBool = AtomicBool::new(false);
 
 pub(crate) fn load() -> Result<&'static Library, LoadError> {
@@ -26,12 +22,12 @@ pub(crate) fn load() -> Result<&'static Library, LoadError> {
         return Ok(library);
     }
     watch_forks();
-    let _commands = lock_commands().map_err(|closed| LoadError(closed.to_string()))?;
+    let _commands = CommandLock::take().map_err(|closed| LoadError(closed.to_string()))?;
     let library = match published() {
         Some(library) if INITIALISED.load(Relaxed) => return Ok(library),
         Some(library) => initialise(library),
         None => {
-            let found = Places::of_this_process().search()?;
+            let found = signals::without_signals(|| Places::of_this_process().search())?;
             SHARED.store(found.shared, Relaxed);
             // `found` keeps an unpacked bundled copy on disk until init has read its symbols.
             initialise(found.library)
@@ -72,49 +68,66 @@ fn publish(library: &'static Library) {
 
 /// The caller holds the command lock.
 fn initialise(library: &'static Library) -> &'static Library {
-    let mut sigio = MaybeUninit::<libc::sigaction>::zeroed();
+    let object = Object::holding(library.execute as usize);
+    object.iter().for_each(shims::confine);
     // SAFETY: the lock serialises `execute` and `init`, the command is a C string, and the writer may be null.
-    // `sigio` is zeroed, which is a valid `sigaction`, and only a disposition that the kernel gave is put back.
-    unsafe {
+    signals::around_init(object.as_ref(), || unsafe {
         // Any command sets where the library logs, which is stdout until then.
         (library.execute)(c"version,log=stderr,loglevel=warn".as_ptr(), None);
-        libc::sigaction(libc::SIGIO, ptr::null(), sigio.as_mut_ptr());
         (library.init)();
-        // The library needs SIGIO only to interrupt a sleep, which the program's own handler does as well.
-        if ![libc::SIG_DFL, libc::SIG_IGN].contains(&sigio.assume_init_ref().sa_sigaction) {
-            libc::sigaction(libc::SIGIO, sigio.as_ptr(), ptr::null_mut());
-        }
-    }
+    });
+    shims::protect_program();
+    // The library finds its own code by its path, and skips these.
+    let is_findable = |object: Object| !object.path.contains(':') && !object.path.starts_with("/proc/");
+    RECOVERS_FROM_FAULTS.store(object.is_some_and(is_findable), Relaxed);
     library
 }
 
-/// Notes that a recording has started, and the descriptor that the library writes it to, if any.
+/// Whether the loaded library survives a bad read in its `cstack=vm` stack walker.
 ///
-/// A forked child then loses that descriptor and skips the library's exit handler. That handler would finish the
-/// parent's file and disable its perf events, or spin on a lock whose holder was not copied.
-pub fn recording_started(_commands: &Guard, descriptor: Option<RawFd>) {
-    RECORDING_INODE.store(descriptor.and_then(inode).unwrap_or(0), Relaxed);
-    RECORDING_FD.store(descriptor.unwrap_or(-1), Relaxed);
+/// It does not if it was loaded from memory, or from a path with a `:` in it.
+pub fn recovers_from_faults() -> bool {
+    RECOVERS_FROM_FAULTS.load(Relaxed)
+}
+
+/// Notes that a recording has started. The descriptor is not used.
+///
+/// A forked child then skips the library's exit handler. That handler would finish the parent's file and disable its
+/// perf events, or spin on a lock whose holder was not copied.
+#[deprecated = "use `CommandLock::set_recording`"]
+pub fn recording_started(_: &Guard, _: Option<RawFd>) {
     RECORDING.store(true, Relaxed);
 }
 
-/// Undoes [`recording_started`].
-pub fn recording_stopped(_commands: &Guard) {
-    RECORDING_FD.store(-1, Relaxed);
+/// Undoes `recording_started`.
+#[deprecated = "use `CommandLock::set_recording`"]
+pub fn recording_stopped(_: &Guard) {
     RECORDING.store(false, Relaxed);
 }
 
-fn inode(fd: RawFd) -> Option<u64> {
-    let mut stat = MaybeUninit::<libc::stat64>::uninit();
-    // SAFETY: `fstat` accepts any descriptor, and fills the buffer when it succeeds.
-    unsafe { (libc::fstat64(fd, stat.as_mut_ptr()) == 0).then(|| stat.assume_init_ref().st_ino) }
+/// Says once that the child of a fork records nothing. It makes only calls that are safe after a fork.
+pub(crate) fn warn_of_daemon() {
+    static WARNED: AtomicBool = AtomicBool::new(false);
+    const MESSAGE: &str = "asprof: the program is becoming a daemon, and nothing is recorded after a fork; \
+                           start the recording after it\n";
+    if RECORDING.load(Relaxed) && !WARNED.swap(true, Relaxed) {
+        // SAFETY: the text has that length.
+        unsafe { libc::write(libc::STDERR_FILENO, MESSAGE.as_ptr().cast(), MESSAGE.len()) };
+    }
+}
+
+/// A child that forks again, instead of running another program, is on its way to being a daemon.
+extern "C" fn before_fork() {
+    if FORKED.load(Relaxed) {
+        warn_of_daemon();
+    }
 }
 
 fn watch_forks() {
     static WATCHING: AtomicBool = AtomicBool::new(false);
     if !WATCHING.swap(true, Relaxed) {
-        // SAFETY: the handler makes only async-signal-safe calls.
-        unsafe { libc::pthread_atfork(None, None, Some(in_forked_child)) };
+        // SAFETY: the handlers make only async-signal-safe calls.
+        unsafe { libc::pthread_atfork(Some(before_fork), None, Some(in_forked_child)) };
     }
 }
 
@@ -132,16 +145,6 @@ extern "C" fn in_forked_child() {
     CURRENT.store(ptr::null_mut(), Relaxed);
     if INITIALISED.load(Relaxed) && (in_command || RECORDING.load(Relaxed) || SHARED.load(Relaxed)) {
         SKIP_LIBRARY_EXIT.store(true, Relaxed);
-    }
-    // The library's malloc hooks and new threads' timers go on writing in the child.
-    let fd = RECORDING_FD.swap(-1, Relaxed);
-    if inode(fd) == Some(RECORDING_INODE.load(Relaxed)) {
-        // SAFETY: `fd` is the library's descriptor, as its inode confirms. It stays open, on another file.
-        unsafe {
-            let null = libc::open(c"/dev/null".as_ptr(), libc::O_RDWR | libc::O_CLOEXEC);
-            libc::dup3(null, fd, libc::O_CLOEXEC);
-            libc::close(null);
-        }
     }
 }
 

@@ -33,10 +33,51 @@ impl fmt::Display for Closed {
 
 impl std::error::Error for Closed {}
 
-/// Holds one of the locks. Process exit waits for it.
+/// Holds one of the two locks, and proves neither. Process exit waits for it.
 #[derive(Debug)]
 pub struct Guard {
     _held: MutexGuard<'static, ()>,
+}
+
+/// The lock to hold around `asprof_execute`, which is not thread-safe. Process exit waits for it.
+#[derive(Debug)]
+pub struct CommandLock {
+    _held: Guard,
+}
+
+impl CommandLock {
+    /// Waits for the lock.
+    ///
+    /// # Errors
+    ///
+    /// If the process is exiting, or is a forked child.
+    pub fn take() -> Result<CommandLock, Closed> {
+        lock(&COMMANDS).map(|held| CommandLock { _held: held })
+    }
+
+    /// Notes whether a recording is running, for [`is_recording`](crate::is_recording) and for a forked child.
+    ///
+    /// Such a child then skips the library's exit handler, which would finish the parent's file.
+    pub fn set_recording(&self, recording: bool) {
+        crate::RECORDING.store(recording, Ordering::Relaxed);
+    }
+}
+
+/// The lock to hold around `asprof_register_jfr_event`, whose table is freed at exit. Process exit waits for it.
+#[derive(Debug)]
+pub struct RegistryLock {
+    _held: Guard,
+}
+
+impl RegistryLock {
+    /// Waits for the lock.
+    ///
+    /// # Errors
+    ///
+    /// If the process is exiting, or is a forked child.
+    pub fn take() -> Result<RegistryLock, Closed> {
+        lock(&REGISTRY).map(|held| RegistryLock { _held: held })
+    }
 }
 
 /// Whether, and why, the library can no longer be called.
@@ -49,12 +90,14 @@ pub fn closed() -> Option<Closed> {
     }
 }
 
-/// Takes the lock to hold around `asprof_execute`, which parses with `strtok`.
+/// Takes the lock of [`CommandLock`].
+#[deprecated = "use `CommandLock::take`"]
 pub fn lock_commands() -> Result<Guard, Closed> {
     lock(&COMMANDS)
 }
 
-/// Takes the lock to hold around `asprof_register_jfr_event`, whose table is freed at exit.
+/// Takes the lock of [`RegistryLock`].
+#[deprecated = "use `RegistryLock::take`"]
 pub fn lock_registry() -> Result<Guard, Closed> {
     lock(&REGISTRY)
 }

@@ -2,7 +2,7 @@
 //! malformed number as "off", so nothing reaches it as the user wrote it.
 
 use crate::options::{Options, require_version};
-use crate::{Clock, CpuEngine, Error, LogLevel, StackWalk, Version, rotation};
+use crate::{Clock, CpuEngine, Error, LogLevel, StackWalk, Version, file};
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
@@ -307,7 +307,7 @@ fn expand_path(pattern: &str) -> Result<PathBuf, Error> {
         match code {
             Some('%') => path.push("%"),
             Some('p') => path.push(std::process::id().to_string()),
-            Some('t') => path.push(rotation::utc_digits(SystemTime::now())[..15].replace('T', "-")),
+            Some('t') => path.push(file::utc_digits(SystemTime::now())[..15].replace('T', "-")),
             Some('n') => {
                 // The number of the loop, which is always the first.
                 path.push("0");

@@ -2,19 +2,42 @@
 
 use crate::Rotation;
 use crate::options::Options;
+use std::panic::AssertUnwindSafe;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 /// The settings of a recording, for [`Profiler::start`](crate::Profiler::start), which checks them.
 ///
 /// With nothing selected, it samples the CPU every 10 ms. An option that the loaded version of the library lacks is
 /// an error that names the version needed.
+///
+/// ```
+/// use std::time::Duration;
+///
+/// let config = asprof::Config::in_memory().cpu(Duration::from_millis(5)).stack_depth(256);
+/// asprof::Profiler::load()?.start(&config)?.stop()?;
+/// # Ok::<(), asprof::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Config {
     pub(crate) path: Option<PathBuf>,
     pub(crate) options: Options,
     pub(crate) rotation: Option<Rotation>,
+    pub(crate) on_file: Option<OnFile>,
+}
+
+/// The callback of [`Config::on_file`].
+#[derive(Clone)]
+pub(crate) struct OnFile(pub(crate) Arc<AssertUnwindSafe<Box<Callback>>>);
+
+type Callback = dyn Fn(&Path) + Send + Sync;
+
+impl std::fmt::Debug for OnFile {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("..")
+    }
 }
 
 /// What drives CPU samples.
@@ -32,7 +55,8 @@ pub enum CpuEngine {
     Auto,
 }
 
-/// How native stacks are walked. The default is [`Vm`](Self::Vm), or [`Dwarf`](Self::Dwarf) before 4.1.
+/// How native stacks are walked. The default is [`Vm`](Self::Vm), or [`Dwarf`](Self::Dwarf) before 4.1 and for a
+/// library that was loaded from memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum StackWalk {
@@ -78,6 +102,8 @@ pub enum LogLevel {
 
 impl Config {
     /// Records to a JFR file at any path. An existing file is replaced, unless the recording [rotates](Self::rotate).
+    ///
+    /// If another process is recording there, its file is left alone, and this one gets `STEM.UTC-TIME.jfr` beside it.
     pub fn new(path: impl AsRef<Path>) -> Config {
         Config { path: Some(path.as_ref().into()), ..Config::in_memory() }
     }
@@ -85,12 +111,23 @@ impl Config {
     /// Records to no file, for [`collapsed`](crate::Profiler::collapsed) and
     /// [`flame_graph`](crate::Profiler::flame_graph). It can sample one kind of event, and holds no custom events.
     pub fn in_memory() -> Config {
-        Config { path: None, options: Options::default(), rotation: None }
+        Config { path: None, options: Options::default(), rotation: None, on_file: None }
     }
 
     fn with(mut self, change: impl FnOnce(&mut Options)) -> Config {
         change(&mut self.options);
         self
+    }
+
+    /// Records to this file instead.
+    pub fn file(self, path: impl AsRef<Path>) -> Config {
+        Config { path: Some(path.as_ref().into()), ..self }
+    }
+
+    /// Samples nothing unless something is selected, so that the file holds only custom events and no thread is ever
+    /// interrupted.
+    pub fn events_only(self) -> Config {
+        self.with(|options| options.events_only = true)
     }
 
     /// Samples a thread each time it has used this much CPU: 100 µs to 24 h.
@@ -251,6 +288,26 @@ impl Config {
     /// Rotates the file, on a thread of its own.
     pub fn rotate(mut self, rotation: Rotation) -> Config {
         self.rotation = Some(rotation);
+        self
+    }
+
+    /// The rotation, if there is one.
+    pub fn rotation(&self) -> Option<Rotation> {
+        self.rotation
+    }
+
+    /// Calls back with each finished file: at each rotation, at the stop, and for an old file that the start moved
+    /// aside. The disk budget leaves the file alone until the call returns, and the next rotation waits for that.
+    ///
+    /// ```
+    /// # let dir = tempfile::tempdir()?;
+    /// # let path = dir.path().join("app.jfr");
+    /// let config = asprof::Config::new(path).on_file(|file| println!("finished {}", file.display()));
+    /// asprof::Profiler::load()?.start(&config)?.stop()?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn on_file(mut self, callback: impl Fn(&Path) + Send + Sync + 'static) -> Config {
+        self.on_file = Some(OnFile(Arc::new(AssertUnwindSafe(Box::new(callback)))));
         self
     }
 }

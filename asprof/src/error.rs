@@ -4,14 +4,30 @@ use crate::Version;
 use std::borrow::Cow;
 use std::fmt::Display;
 use std::io;
+use std::panic::AssertUnwindSafe;
 use std::path::Path;
+use std::sync::Arc;
 
 /// A failure. Its message names the cause and, where there is one, the fix.
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("{message}")]
+///
+/// If another error led to it, [`source`](std::error::Error::source) gives that one.
+#[derive(Clone, Debug)]
 pub struct Error {
     kind: ErrorKind,
     message: Cow<'static, str>,
+    source: Option<Arc<AssertUnwindSafe<Box<dyn std::error::Error + Send + Sync>>>>,
+}
+
+impl Display for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.source.as_ref().map(|source| &*source.0 as _)
+    }
 }
 
 /// The class of an [`Error`].
@@ -44,8 +60,15 @@ impl Error {
         self.kind
     }
 
-    pub(crate) fn new(kind: ErrorKind, message: impl Into<Cow<'static, str>>) -> Error {
-        Error { kind, message: message.into() }
+    /// An error of this class, for a crate that builds on this one.
+    pub fn new(kind: ErrorKind, message: impl Into<Cow<'static, str>>) -> Error {
+        Error { kind, message: message.into(), source: None }
+    }
+
+    /// The same error, with the one that led to it.
+    #[must_use]
+    pub fn caused_by(self, source: impl std::error::Error + Send + Sync + 'static) -> Error {
+        Error { source: Some(Arc::new(AssertUnwindSafe(Box::new(source)))), ..self }
     }
 
     pub(crate) fn invalid(message: impl Into<Cow<'static, str>>) -> Error {
@@ -67,7 +90,7 @@ impl Error {
             io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem => "; choose a writable folder",
             _ => "",
         };
-        Error::new(ErrorKind::Io, format!("cannot {action} {path:?}: {error}{fix}"))
+        Error::new(ErrorKind::Io, format!("cannot {action} {path:?}: {error}{fix}")).caused_by(error)
     }
 }
 
@@ -75,6 +98,6 @@ pub(crate) const UPGRADE: &str = "point ASPROF_LIB at a newer library, or unset 
 
 impl From<asprof_sys::Closed> for Error {
     fn from(closed: asprof_sys::Closed) -> Error {
-        Error::new(ErrorKind::Closed, closed.to_string())
+        Error::new(ErrorKind::Closed, closed.to_string()).caused_by(closed)
     }
 }

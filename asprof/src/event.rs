@@ -1,7 +1,7 @@
 //! Custom events.
 
-use crate::ffi::Library;
-use crate::{Error, ErrorKind};
+use crate::ffi::{Library, MAX_EVENT_LEN, too_long};
+use crate::{Error, ErrorKind, Payload};
 use std::ffi::CString;
 use std::fmt;
 use std::io::{self, Write};
@@ -10,16 +10,8 @@ use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 use std::time::Instant;
 
-/// The most bytes in a custom event.
-pub const MAX_EVENT_LEN: usize = asprof_sys::ASPROF_MAX_JFR_EVENT_LENGTH as usize;
-
 /// Ends the name of a span's event, whose payload starts with its length in nanoseconds, as a little-endian `u64`.
 const SPAN_SUFFIX: &str = "/span.v1";
-
-#[cold]
-pub(crate) fn too_long() -> Error {
-    Error::invalid("an event holds at most 2048 bytes, of which a span takes 8; shorten or split the payload")
-}
 
 /// A registered event name, from [`Profiler::register_event`](crate::Profiler::register_event).
 #[derive(Clone, Copy, Debug)]
@@ -43,84 +35,123 @@ impl EventKey {
     ///
     /// `Ok` does not mean that the event was kept. The library drops it silently when nothing is recording, during a
     /// flush or a rotation, and when many threads emit at once. Now and then the call blocks to write a buffer.
+    ///
+    /// # Errors
+    ///
+    /// If there are too many bytes, or in a forked child.
     #[inline]
     pub fn emit(&self, data: &[u8]) -> Result<(), Error> {
         self.library.emit(self.key, data)
     }
 }
 
-/// A value that an [`Event`] carries. Put a version in the event's name, so that old recordings stay readable.
-pub trait Payload {
-    /// Writes the value. Writing more than an event holds fails.
-    fn encode(&self, out: &mut impl Write) -> io::Result<()>;
-}
-
-impl Payload for [u8] {
-    fn encode(&self, out: &mut impl Write) -> io::Result<()> {
-        out.write_all(self)
-    }
-}
-
-impl Payload for str {
-    fn encode(&self, out: &mut impl Write) -> io::Result<()> {
-        out.write_all(self.as_bytes())
-    }
-}
-
-impl Payload for String {
-    fn encode(&self, out: &mut impl Write) -> io::Result<()> {
-        self.as_str().encode(out)
-    }
-}
-
-impl Payload for () {
-    fn encode(&self, _: &mut impl Write) -> io::Result<()> {
-        Ok(())
-    }
-}
-
 /// A kind of event that can sit in a `static`. It registers its name at first use, and never loads the library.
 ///
-/// ```no_run
-/// static CACHE_MISS: asprof::Event<str> = asprof::Event::new("app.CacheMissV1");
+/// If the payload borrows, write its lifetime as `'static`. Each call may still borrow for any time.
 ///
-/// asprof::Profiler::load()?;
-/// CACHE_MISS.emit("user:42")?;
-/// # Ok::<(), asprof::Error>(())
+/// ```
+/// struct Query<'a> {
+///     table: &'a str,
+/// }
+///
+/// impl asprof::Payload for Query<'_> {
+///     fn encode(&self, out: &mut impl std::io::Write) -> std::io::Result<()> {
+///         self.table.encode(out)
+///     }
+/// }
+///
+/// static QUERY: asprof::Event<Query<'static>> = asprof::Event::new("app.QueryV1");
+///
+/// let table = String::from("users");
+/// QUERY.record(&Query { table: &table });
+/// let _timed = QUERY.span(Query { table: &table });
 /// ```
 pub struct Event<T: ?Sized = [u8]> {
+    keys: Keys,
+    /// Covariant, so that an event for `Query<'static>` is also one for `Query<'a>`.
+    payload: PhantomData<fn() -> *const T>,
+}
+
+#[derive(Debug)]
+struct Keys {
     name: &'static str,
-    /// The keys of the plain event and of the span, or -1.
-    keys: [AtomicI32; 2],
-    payload: PhantomData<fn(&T)>,
+    /// Of the plain event and of the span, or -1.
+    cached: [AtomicI32; 2],
 }
 
 impl<T: ?Sized> fmt::Debug for Event<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Event").field(&self.name).finish()
+        f.debug_tuple("Event").field(&self.keys.name).finish()
     }
 }
 
 impl<T: Payload + ?Sized> Event<T> {
     /// An event with this name, of 1 to 1,024 bytes.
     pub const fn new(name: &'static str) -> Event<T> {
-        Event { name, keys: [AtomicI32::new(-1), AtomicI32::new(-1)], payload: PhantomData }
+        Event { keys: Keys { name, cached: [AtomicI32::new(-1), AtomicI32::new(-1)] }, payload: PhantomData }
     }
 
-    /// Records the payload, as [`EventKey::emit`] does. It fails if the library has not been loaded.
+    /// Records the payload, as [`EventKey::emit`] does.
+    ///
+    /// ```
+    /// static CACHE_MISS: asprof::Event<str> = asprof::Event::new("app.CacheMissV1");
+    ///
+    /// asprof::Profiler::load()?;
+    /// CACHE_MISS.emit("user:42")?;
+    /// # Ok::<(), asprof::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If the library has not been loaded, the name is not valid, or the payload fails or is too long.
     pub fn emit(&self, payload: &T) -> Result<(), Error> {
-        self.write(None, payload)
+        self.keys.write(None, payload)
     }
 
+    /// Records the payload if a recording is running, and otherwise does nothing. This suits a library, which cannot
+    /// know whether its program has a profiler. The first failure in a process goes to stderr.
+    #[inline]
+    pub fn record(&self, payload: &T) {
+        if crate::is_recording() {
+            report(self.emit(payload));
+        }
+    }
+}
+
+impl<T: Payload> Event<T> {
     /// Starts timing. The returned guard records the payload and the time taken when it ends.
-    pub fn span(&self, payload: T) -> Span<'_, T>
-    where
-        T: Sized,
-    {
-        Span { event: Some(self), start: Instant::now(), payload }
+    ///
+    /// ```
+    /// static ROWS: asprof::Event<u32> = asprof::Event::new("app.RowsV1");
+    ///
+    /// let mut rows = ROWS.span(0);
+    /// *rows += 25;
+    /// ```
+    pub fn span(&self, payload: T) -> Span<'_, T> {
+        self.keys.span(payload)
+    }
+}
+
+impl Event<str> {
+    /// Starts timing, with a `&str` or a `String` as the payload.
+    pub fn span<P: Payload + AsRef<str>>(&self, text: P) -> Span<'_, P> {
+        self.keys.span(text)
+    }
+}
+
+impl Event<[u8]> {
+    /// Starts timing, with a slice, an array or a vector of bytes as the payload.
+    pub fn span<P: Payload + AsRef<[u8]>>(&self, bytes: P) -> Span<'_, P> {
+        self.keys.span(bytes)
+    }
+}
+
+impl Keys {
+    fn span<P: Payload>(&self, payload: P) -> Span<'_, P> {
+        Span { keys: Some(self), start: Instant::now(), payload }
     }
 
-    fn write(&self, span_start: Option<Instant>, payload: &T) -> Result<(), Error> {
+    fn write(&self, span_start: Option<Instant>, payload: &(impl Payload + ?Sized)) -> Result<(), Error> {
         let key = self.key(span_start.is_some())?;
         let mut buffer = [0; MAX_EVENT_LEN];
         let mut free = &mut buffer[..];
@@ -131,7 +162,9 @@ impl<T: Payload + ?Sized> Event<T> {
         match encoded {
             Ok(()) => key.emit(&buffer[..len]),
             Err(error) if error.kind() == io::ErrorKind::WriteZero => Err(too_long()),
-            Err(error) => Err(Error::invalid(format!("cannot encode the event {:?}: {error}", self.name))),
+            Err(error) => {
+                Err(Error::invalid(format!("cannot encode the event {:?}: {error}", self.name)).caused_by(error))
+            }
         }
     }
 
@@ -140,7 +173,7 @@ impl<T: Payload + ?Sized> Event<T> {
             asprof_sys::closed().map_or(Ok(()), Err)?;
             return Err(Error::new(ErrorKind::NotLoaded, "async-profiler is not loaded; call `Profiler::load` first"));
         };
-        let cached = &self.keys[usize::from(span)];
+        let cached = &self.cached[usize::from(span)];
         match cached.load(Ordering::Relaxed) {
             -1 => EventKey::register(library, self.name, if span { SPAN_SUFFIX } else { "" })
                 .inspect(|registered| cached.store(registered.key, Ordering::Relaxed)),
@@ -156,19 +189,23 @@ impl<T: Payload + ?Sized> Event<T> {
 #[derive(Debug)]
 #[must_use = "dropping a Span ends it"]
 pub struct Span<'a, T: Payload> {
-    event: Option<&'a Event<T>>,
+    keys: Option<&'a Keys>,
     start: Instant,
     payload: T,
 }
 
 impl<T: Payload> Span<'_, T> {
-    /// Ends the span, and returns any failure to record it.
+    /// Ends the span.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Event::emit`].
     pub fn finish(mut self) -> Result<(), Error> {
         self.end()
     }
 
     fn end(&mut self) -> Result<(), Error> {
-        self.event.take().map_or(Ok(()), |event| event.write(Some(self.start), &self.payload))
+        self.keys.take().map_or(Ok(()), |keys| keys.write(Some(self.start), &self.payload))
     }
 }
 
@@ -186,15 +223,19 @@ impl<T: Payload> DerefMut for Span<'_, T> {
     }
 }
 
-static SPAN_FAILED: AtomicBool = AtomicBool::new(false);
-
 impl<T: Payload> Drop for Span<'_, T> {
     fn drop(&mut self) {
-        if let Err(error) = self.end()
-            && !matches!(error.kind(), ErrorKind::NotLoaded | ErrorKind::Closed)
-            && !SPAN_FAILED.swap(true, Ordering::Relaxed)
-        {
-            crate::warn(format_args!("a span was not recorded: {error}"));
-        }
+        report(self.end());
+    }
+}
+
+/// Writes the first real failure that has no caller to go to.
+fn report(result: Result<(), Error>) {
+    static FAILED: AtomicBool = AtomicBool::new(false);
+    if let Err(error) = result
+        && !matches!(error.kind(), ErrorKind::NotLoaded | ErrorKind::Closed)
+        && !FAILED.swap(true, Ordering::Relaxed)
+    {
+        crate::warn(format_args!("an event or a span was not recorded: {error}"));
     }
 }

@@ -1,19 +1,19 @@
 //! Carries out a parsed command. The library never opens a user's file by name: we do, and check the writes.
 
+use crate::Error;
 use crate::command::{Action, Command, Format};
 use crate::ffi::os;
 use crate::file;
-use crate::session::{OldFile, Session, not_running};
-use crate::{Error, Profiler};
+use crate::file::OldFile;
+use crate::session::{Session, not_running};
 use std::fs::File;
 use std::io::Write;
 use std::path::Path;
 
-pub(crate) fn execute(profiler: Profiler, mut command: Command) -> Result<String, Error> {
+pub(crate) fn execute(mut session: Session, mut command: Command) -> Result<String, Error> {
     let action = command.action.or(command.format.as_ref().map(|_| Action::Dump));
     let action =
         action.ok_or_else(|| Error::invalid("the command has no action, such as `start`, `stop` or `status`"))?;
-    let mut session = Session::open(profiler)?;
     if let Some(level) = command.log_level {
         session.set_log_level(level);
     }
@@ -41,7 +41,7 @@ fn start(session: &mut Session, mut command: Command, old: OldFile) -> Result<St
             ));
         }
         (None, Some(Format::Jfr)) => return Err(Error::invalid("`jfr` needs a file: add `file=PATH`")),
-        _ => session.start(&mut command.options, command.file.as_deref(), old)?,
+        _ => drop(session.start(&mut command.options, command.file.as_deref(), old)?),
     };
     Ok(if command.quiet { "" } else { "Profiling started\n" }.into())
 }
@@ -59,7 +59,7 @@ fn finish_jfr(session: &mut Session, action: Action, command: &Command) -> Resul
         return Err(Error::refused("file", "JFR goes only to the file that `start` named; drop it"));
     }
     if action == Action::Dump {
-        session.flush().map(|_| String::new())
+        session.flush().map(|()| String::new())
     } else {
         session.stop(if command.quiet { "stop,quiet" } else { "stop" }).map(|(output, _)| output)
     }
@@ -80,14 +80,14 @@ fn write_text(session: &mut Session, action: Action, format: &str, command: &Com
     }
     let text = session.run_apart(&format!("dump,{items}"))?;
     let Some((mut file, path)) = file.zip(command.file.as_deref()) else { return Ok(text) };
-    let written = file.set_len(0).and_then(|()| file.write_all(text.as_bytes()));
+    let written = os::without_signals(|| file.set_len(0).and_then(|()| file.write_all(text.as_bytes())));
     written.map(|()| String::new()).map_err(|error| Error::io("write", path, error))
 }
 
 /// Whether the running recording writes to this file.
 fn is_being_recorded(session: &Session, file: &File) -> bool {
     match session.our_file() {
-        Some(ours) => ours.is_some_and(|ours| os::is_same_file(&ours.file, file)),
+        Some(ours) => ours.is_some_and(|ours| os::is_same_file(ours.file.metadata(), file)),
         None => file::starts_as_recording(file) && !os::other_descriptors(file).is_empty(),
     }
 }

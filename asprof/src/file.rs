@@ -1,17 +1,16 @@
-//! A recording's file: opening it, and checking what the library wrote, since it ignores failed writes.
+//! A recording's file: claiming a name for it among other processes, and noticing what goes wrong with it.
 
 use crate::ffi::os;
 use crate::{Error, ErrorKind};
+use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Read};
-use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, SystemTime};
 
 pub(crate) const MAGIC: &[u8; 4] = b"FLR\0";
-const HEADER_LEN: u64 = 68;
-/// The library ends every chunk with its table of log levels, so that a cut shows.
-const LAST_BYTES: &[u8; 5] = b"ERROR";
+/// The shape of a rotated file's time, with `0` for any digit.
+pub(crate) const TIME_PATTERN: &[u8] = b"00000000T000000.000000Z";
 
 pub(crate) fn open_regular(path: &Path) -> Result<File, Error> {
     let not_regular = || Error::new(ErrorKind::Io, format!("cannot write to {path:?}: it is not a regular file"));
@@ -28,57 +27,242 @@ pub(crate) fn starts_as_recording(file: &File) -> bool {
     os::read_at(file, &mut magic, 0).is_ok() && magic == *MAGIC
 }
 
-/// Finished chunks of a recording, to read back.
-#[derive(Debug)]
-pub struct Finished {
-    file: Arc<File>,
-    range: Range<u64>,
+pub(crate) fn stem(live: &Path) -> &OsStr {
+    live.file_stem().unwrap_or_default()
 }
 
-impl Read for Finished {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let len = buffer.len().min(usize::try_from(self.range.end - self.range.start).unwrap_or(usize::MAX));
-        let read = os::read_at(&self.file, &mut buffer[..len], self.range.start)?;
-        self.range.start += read as u64;
-        Ok(read)
+pub(crate) fn is_rotated_name(name: &OsStr, stem: &OsStr) -> bool {
+    let time = name.as_encoded_bytes().strip_prefix(stem.as_encoded_bytes());
+    time.and_then(|time| time.strip_prefix(b".")?.strip_suffix(b".jfr")).is_some_and(|time| {
+        time.iter().map(|&byte| if byte.is_ascii_digit() { b'0' } else { byte }).eq(TIME_PATTERN.iter().copied())
+    })
+}
+
+/// The time in the shape of [`TIME_PATTERN`].
+pub(crate) fn utc_digits(time: SystemTime) -> String {
+    humantime::format_rfc3339_micros(time.max(SystemTime::UNIX_EPOCH)).to_string().replace(['-', ':'], "")
+}
+
+/// Creates an empty file with a rotated name, so that no other process takes that name.
+fn reserve_rotated_name(live: &Path) -> Result<PathBuf, Error> {
+    let mut time = SystemTime::now();
+    loop {
+        let mut name = stem(live).to_os_string();
+        name.push(format!(".{}.jfr", utc_digits(time)));
+        let rotated = live.with_file_name(name);
+        match File::create_new(&rotated) {
+            Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => {}
+            made => return made.map(|_| rotated).map_err(|error| Error::io("rotate", live, error)),
+        }
+        time = time.max(SystemTime::UNIX_EPOCH) + Duration::from_micros(1);
     }
+}
+
+/// A file that holds its lock, which tells other processes that it is in use.
+#[derive(Debug)]
+pub(crate) struct Locked(File);
+
+impl std::ops::Deref for Locked {
+    type Target = File;
+
+    fn deref(&self) -> &File {
+        &self.0
+    }
+}
+
+impl Drop for Locked {
+    fn drop(&mut self) {
+        // A forked child shares the lock with its parent.
+        if !crate::is_forked_child() {
+            os::unlock(&self.0);
+        }
+    }
+}
+
+/// A file that is no longer being recorded. No disk budget deletes it until this is dropped.
+#[derive(Debug)]
+pub struct FinishedFile {
+    path: PathBuf,
+    _lock: Locked,
+}
+
+impl FinishedFile {
+    /// Where it is.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+}
+
+/// What a start does with a file that is already at its path, and that no process is recording.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum OldFile {
+    Replace,
+    Archive,
+    /// Add to it, keeping the stored stacks: the `resume` action.
+    Append,
+}
+
+/// Where the old file went.
+pub(crate) enum Moved {
+    Nowhere,
+    Archived(Option<FinishedFile>),
+    /// Set aside, so that a start that fails does not lose it.
+    Aside {
+        original: PathBuf,
+        aside: PathBuf,
+    },
+}
+
+impl Moved {
+    /// Called once the start has succeeded or failed.
+    pub(crate) fn settle(self, started: bool) -> Option<FinishedFile> {
+        match self {
+            Moved::Archived(file) => return file,
+            Moved::Aside { original, aside } if started => {
+                // The new file is no more readable than the one it replaces.
+                let _ = fs::metadata(&aside).and_then(|old| fs::set_permissions(original, old.permissions()));
+                let _ = fs::remove_file(aside);
+            }
+            Moved::Aside { original, aside } => _ = fs::rename(aside, original),
+            Moved::Nowhere => {}
+        }
+        None
+    }
+}
+
+/// What another program, such as logrotate, did to a live file.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Mishap {
+    Deleted,
+    Moved,
+    Emptied,
 }
 
 #[derive(Debug)]
 pub(crate) struct JfrFile {
-    pub(crate) file: Arc<File>,
+    pub(crate) file: Locked,
     pub(crate) path: PathBuf,
-    /// Everything before this offset is whole chunks.
+    /// Its length when it was last known to be whole, and the library's count of failed writes then.
     checked: u64,
+    failed_writes: u64,
     /// False for a file that never had a name, such as a memfd.
     linked: bool,
 }
 
 impl JfrFile {
-    pub(crate) fn open(path: &Path) -> Result<JfrFile, Error> {
+    /// `None` if another process is recording there.
+    fn open(path: &Path) -> Result<Option<JfrFile>, Error> {
         let file = open_regular(path)?;
-        Ok(JfrFile { linked: os::is_linked(&file), file: Arc::new(file), path: path.into(), checked: 0 })
+        // Between the two calls, another process may have moved the file aside.
+        if !os::try_lock(&file) || !os::is_same_file(fs::metadata(path), &file) {
+            return Ok(None);
+        }
+        let (linked, failed_writes) = (os::is_linked(&file), os::failed_writes());
+        Ok(Some(JfrFile { linked, file: Locked(file), path: path.into(), checked: 0, failed_writes }))
     }
 
-    /// Opens a file to add chunks to. It must be empty or hold whole ones.
-    pub(crate) fn open_to_append(path: &Path) -> Result<JfrFile, Error> {
-        let mut jfr = JfrFile::open(path)?;
-        if jfr.len() > 0 && jfr.check(true).is_err() {
-            return Err(Error::refused("resume", format_args!("{path:?} is not a whole recording; use `start`")));
+    /// Opens the file at `path` to record to it, or another beside it if that one is live.
+    pub(crate) fn claim(path: &Path, old: OldFile) -> Result<(JfrFile, Moved), Error> {
+        let in_use =
+            || Error::new(ErrorKind::Io, format!("another process is recording to {path:?}; choose another file"));
+        let mut found = JfrFile::open(path)?;
+        let moved = match (found.as_mut().filter(|jfr| jfr.len() > 0), old) {
+            (None, _) => Moved::Nowhere,
+            (Some(jfr), OldFile::Append) if jfr.has_whole_chunks() => {
+                jfr.checked = jfr.len();
+                Moved::Nowhere
+            }
+            (Some(_), OldFile::Append) => {
+                return Err(Error::refused("resume", format_args!("{path:?} is not a whole recording; use `start`")));
+            }
+            (Some(jfr), OldFile::Archive) => {
+                jfr.archive()?;
+                Moved::Archived(std::mem::replace(&mut found, JfrFile::open(path)?).and_then(JfrFile::finish))
+            }
+            (Some(_), OldFile::Replace) => {
+                let aside = path.with_file_name(format!(".asprof-{}.old", std::process::id()));
+                // A link must keep its target, so it is written in place, as is a file that cannot be moved.
+                if path.is_symlink() || fs::rename(path, &aside).is_err() {
+                    Moved::Nowhere
+                } else {
+                    found = JfrFile::open(path)?;
+                    Moved::Aside { original: path.into(), aside }
+                }
+            }
+        };
+        if found.is_none() && old != OldFile::Append {
+            static SAID: AtomicBool = AtomicBool::new(false);
+            let beside = reserve_rotated_name(path)?;
+            if !SAID.swap(true, Ordering::Relaxed) {
+                crate::warn(format_args!(
+                    "another process is recording to {path:?}, so this one records to {beside:?}"
+                ));
+            }
+            found = JfrFile::open(&beside)?;
         }
-        Ok(jfr)
+        Ok((found.ok_or_else(in_use)?, moved))
+    }
+
+    /// Forgets the writes that failed since it was opened, which were to another file.
+    pub(crate) fn restarted(self) -> JfrFile {
+        JfrFile { failed_writes: os::failed_writes(), ..self }
+    }
+
+    fn archive(&mut self) -> Result<(), Error> {
+        let rotated = reserve_rotated_name(&self.path)?;
+        fs::rename(&self.path, &rotated).map_err(|error| {
+            let _ = fs::remove_file(&rotated);
+            Error::io("rotate", &self.path, error)
+        })?;
+        self.path = rotated;
+        Ok(())
+    }
+
+    /// Frees the name `live` for the next file.
+    pub(crate) fn step_aside(&mut self, live: &Path) -> Result<(), Error> {
+        match self.mishap() {
+            Some(Mishap::Moved) => {
+                crate::warn(format_args!(
+                    "{:?} was moved away while it was being recorded, so a new file is started",
+                    self.path
+                ));
+                self.path = fs::read_link(os::plain_name(&self.file)).unwrap_or_default();
+                Ok(())
+            }
+            Some(Mishap::Deleted) => Ok(()),
+            // Nothing in it can be read, and no budget would delete it.
+            Some(Mishap::Emptied) => fs::remove_file(&self.path).map_err(|error| Error::io("replace", live, error)),
+            None if self.len() == 0 => fs::remove_file(&self.path).map_err(|error| Error::io("replace", live, error)),
+            None if self.path == live => self.archive(),
+            None => Ok(()),
+        }
+    }
+
+    /// `None` if it is no recording, or has no name any more.
+    pub(crate) fn finish(self) -> Option<FinishedFile> {
+        (starts_as_recording(&self.file) && os::is_linked(&self.file))
+            .then_some(FinishedFile { path: self.path, _lock: self.file })
     }
 
     pub(crate) fn len(&self) -> u64 {
         self.file.metadata().map_or(0, |metadata| metadata.len())
     }
 
-    pub(crate) fn is_deleted(&self) -> bool {
-        self.linked && !os::is_linked(&self.file)
+    pub(crate) fn mishap(&self) -> Option<Mishap> {
+        // The library goes on writing at its old offset, so an emptied file grows again, with a hole at its start.
+        if self.failed_writes == os::failed_writes() && !starts_as_recording(&self.file) {
+            Some(Mishap::Emptied)
+        } else if self.linked && !os::is_linked(&self.file) {
+            Some(Mishap::Deleted)
+        } else {
+            // A name such as /dev/fd/N may be closed once the recording has started.
+            let is_descriptor = self.path.starts_with("/proc") || self.path.starts_with("/dev/fd");
+            (!is_descriptor && !os::is_same_file(fs::metadata(&self.path), &self.file)).then_some(Mishap::Moved)
+        }
     }
 
     /// Changes when the file is written.
-    pub(crate) fn stamp(&self) -> (u64, Option<std::time::SystemTime>) {
+    pub(crate) fn stamp(&self) -> (u64, Option<SystemTime>) {
         (self.len(), self.file.metadata().and_then(|metadata| metadata.modified()).ok())
     }
 
@@ -87,111 +271,42 @@ impl JfrFile {
         self.len().saturating_sub(self.checked)
     }
 
-    fn reader(&self, range: Range<u64>) -> Finished {
-        Finished { file: Arc::clone(&self.file), range }
-    }
-
-    fn bytes_at<const N: usize>(&self, offset: u64) -> Option<[u8; N]> {
-        let mut bytes = [0; N];
-        self.reader(offset..u64::MAX).read_exact(&mut bytes).ok()?;
-        Some(bytes)
-    }
-
-    /// Checks that a start wrote its header and metadata.
-    pub(crate) fn check_started(&self) -> Result<(), Error> {
-        let metadata = self.checked + HEADER_LEN;
-        let metadata_len = record_len(&mut BufReader::new(self.reader(metadata..u64::MAX)));
-        match metadata_len {
-            Some((len, _)) if self.bytes_at(self.checked) == Some(*MAGIC) && metadata + len < self.len() => Ok(()),
-            _ => Err(self.damaged()),
-        }
-    }
-
     /// Drops what a failed start wrote.
     pub(crate) fn discard_unchecked(&self) {
         let _ = self.file.set_len(self.checked);
     }
 
-    /// Checks the chunks finished since the last call. There must be one, and after a stop nothing else.
-    pub(crate) fn check(&mut self, stopped: bool) -> Result<Finished, Error> {
-        if self.is_deleted() {
-            return Err(Error::new(ErrorKind::Io, format!("{:?} was deleted while it was being recorded", self.path)));
+    /// Whether the sizes in the chunks' headers lead exactly to the file's end.
+    fn has_whole_chunks(&self) -> bool {
+        let (mut offset, mut header) = (0u64, [0; 16]);
+        while os::read_at(&self.file, &mut header, offset).is_ok_and(|read| read == 16) && header.starts_with(MAGIC) {
+            offset = offset.saturating_add((u128::from_be_bytes(header) as u64).max(16));
         }
-        let start = self.checked;
-        while let Some(len) = self.whole_chunk_len(self.checked) {
-            self.checked += len;
-        }
-        if self.checked == start || (stopped && self.checked != self.len()) {
-            return Err(self.damaged());
-        }
-        Ok(self.reader(start..self.checked))
+        offset == self.len()
     }
 
-    /// A chunk is whole if its records lead exactly to its constant pool, and the pool ends as it should.
-    fn whole_chunk_len(&self, start: u64) -> Option<u64> {
-        let field =
-            |offset: u64| self.bytes_at(start + offset).map(u64::from_be_bytes).filter(|&value| value < 1 << 48);
-        let (len, pool) = (field(8)?, field(16)?);
-        if self.bytes_at(start)? != *MAGIC || pool < HEADER_LEN || pool >= len {
-            return None;
+    /// Fails if a write has failed since the file was started.
+    pub(crate) fn check_writes(&self) -> Result<(), Error> {
+        if self.failed_writes == os::failed_writes() {
+            return Ok(());
         }
-        let mut records = BufReader::with_capacity(1 << 16, self.reader(start + HEADER_LEN..start + pool));
-        let mut offset = HEADER_LEN;
-        while offset < pool {
-            let (record, prefix) = record_len(&mut records)?;
-            let body = record.checked_sub(prefix).filter(|&body| body > 0)?;
-            io::copy(&mut records.by_ref().take(body), &mut io::sink()).ok()?;
-            offset += record;
-        }
-        (offset == pool && self.bytes_at(start + len - LAST_BYTES.len() as u64)? == *LAST_BYTES).then_some(len)
-    }
-
-    fn damaged(&self) -> Error {
         let message = format!(
-            "a write to {:?} failed, so only its first {} bytes are whole; the disk may be full: free some space",
+            "a write to {:?} failed, so only its first {} bytes are whole; the disk may be full, or the process may \
+             have a limit on the size of files: free some space",
             self.path, self.checked
         );
-        Error::new(ErrorKind::Io, message)
-    }
-}
-
-/// A record's length, and how many bytes said so.
-fn record_len(input: &mut impl BufRead) -> Option<(u64, u64)> {
-    let mut len = 0;
-    for (index, byte) in (0..5).zip(input.bytes()) {
-        let byte = byte.ok()?;
-        len |= u64::from(byte & 0x7f) << (7 * index);
-        if byte < 0x80 {
-            return Some((len, index + 1));
-        }
-    }
-    None
-}
-
-/// An old file, set aside during a start so that a failure does not lose it.
-pub(crate) struct Backup {
-    original: PathBuf,
-    aside: PathBuf,
-}
-
-impl Backup {
-    /// `None` if there is nothing to lose or it cannot be moved, and for a link, which must keep its target.
-    pub(crate) fn take(path: &Path) -> Option<Backup> {
-        fs::symlink_metadata(path).ok().filter(|old| old.is_file() && old.len() > 0)?;
-        // A file that cannot be written must not be replaced either.
-        open_regular(path).ok()?;
-        let aside = path.with_file_name(format!(".asprof-{}.old", std::process::id()));
-        fs::rename(path, &aside).ok()?;
-        Some(Backup { original: path.into(), aside })
+        Err(Error::new(ErrorKind::Io, message))
     }
 
-    pub(crate) fn settle(self, started: bool) {
-        let _ = if started {
-            // The new file is no more readable than the one it replaces.
-            let _ = fs::metadata(&self.aside).and_then(|old| fs::set_permissions(&self.original, old.permissions()));
-            fs::remove_file(self.aside)
-        } else {
-            fs::rename(self.aside, self.original)
+    /// Called when a chunk has been finished.
+    pub(crate) fn check(&mut self) -> Result<(), Error> {
+        let lost = |how: &str| {
+            Err(Error::new(ErrorKind::Io, format!("{:?} was {how} while it was being recorded", self.path)))
         };
+        match self.mishap() {
+            Some(Mishap::Deleted) => lost("deleted"),
+            Some(Mishap::Emptied) => lost("truncated, as logrotate's `copytruncate` does,"),
+            _ => self.check_writes().map(|()| self.checked = self.len()),
+        }
     }
 }

@@ -1,8 +1,10 @@
 //! Safe bindings to [async-profiler](https://github.com/async-profiler/async-profiler): record a native process,
 //! run the profiler's commands, and put your own events in a profile.
 //!
-//! ```no_run
+//! ```
 //! use std::time::Duration;
+//! # let dir = tempfile::tempdir().unwrap();
+//! # std::env::set_current_dir(&dir).unwrap();
 //!
 //! let profiler = asprof::Profiler::load()?;
 //! let config = asprof::Config::new("profile.jfr").cpu(Duration::from_millis(10));
@@ -12,10 +14,14 @@
 //! # Ok::<(), asprof::Error>(())
 //! ```
 //!
-//! The feature `bundled` embeds async-profiler, which its authors license under Apache-2.0. Without it, set
+//! # Features
+//!
+//! `bundled` embeds async-profiler, which its authors license under Apache-2.0. Without it, set
 //! `ASPROF_LIB` to the path of `libasyncProfiler.so`, or install that file where the system's loader finds it.
 //!
-//! The defaults give whole stacks without frame pointers, and need no privileges. Sampling works by signals, so a
+//! # Limits
+//!
+//! The defaults give whole stacks without frame pointers, and need no privileges. Wall samples work by signals, so a
 //! sampled thread's sleeps and timed waits can fail with `EINTR`. The crate compiles on every target; away from
 //! Linux, [`Profiler::load`] returns an error.
 
@@ -23,7 +29,6 @@
 
 mod command;
 mod config;
-mod driver;
 mod error;
 mod event;
 mod execute;
@@ -31,7 +36,9 @@ mod execute;
 mod ffi;
 mod file;
 mod options;
+mod payload;
 mod profiler;
+mod recorder;
 mod recording;
 mod rotation;
 mod session;
@@ -41,31 +48,56 @@ mod version;
 
 pub use config::{Clock, Config, CpuEngine, LogLevel, StackWalk};
 pub use error::{Error, ErrorKind};
-pub use event::{Event, EventKey, MAX_EVENT_LEN, Payload, Span};
-pub use ffi::SampleMark;
+pub use event::{Event, EventKey, Span};
+pub use ffi::{MAX_EVENT_LEN, SampleMark};
+pub use file::FinishedFile;
+pub use payload::Payload;
 pub use profiler::Profiler;
+pub use recorder::Recorder;
 pub use recording::Recording;
 pub use rotation::Rotation;
 pub use status::{Metrics, Status};
 pub use version::Version;
 
-/// What `pollcatch` needs beyond the public API. It may change in any release.
-#[doc(hidden)]
-pub mod __private {
-    pub use crate::driver::Driver;
-    pub use crate::ffi::{Library, cached_sample_mark};
-    pub use crate::file::Finished;
-    pub use crate::session::is_between_chunks;
+/// Whether a recording is running. It takes about a nanosecond, so ask before building a costly payload.
+///
+/// If another tool loaded the library, its recordings cannot be seen, so the answer is always yes.
+///
+/// ```
+/// assert!(!asprof::is_recording());
+/// let recording = asprof::Profiler::load()?.start(&asprof::Config::in_memory())?;
+/// assert!(asprof::is_recording());
+/// # Ok::<(), asprof::Error>(())
+/// ```
+#[inline]
+pub fn is_recording() -> bool {
+    asprof_sys::is_recording()
+}
 
-    /// An error with this class and message.
-    pub fn error(kind: crate::ErrorKind, message: String) -> crate::Error {
-        crate::Error::new(kind, message)
-    }
+/// Whether the library is in the process and may be called. This never loads it.
+#[inline]
+pub fn is_loaded() -> bool {
+    asprof_sys::current().is_some()
+}
 
-    /// Whether this process was forked from one that had the library.
-    pub fn is_forked_child() -> bool {
-        asprof_sys::closed() == Some(asprof_sys::Closed::Forked)
-    }
+/// Whether this process was forked from one that had the library. If so, every call is refused.
+#[inline]
+pub fn is_forked_child() -> bool {
+    asprof_sys::closed() == Some(asprof_sys::Closed::Forked)
+}
+
+/// Starts a thread that takes none of the program's signals, such as one to drive a [`Recorder`].
+///
+/// # Errors
+///
+/// If the system has no thread to give.
+pub fn spawn_without_signals<T: Send + 'static>(
+    name: &str,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<std::thread::JoinHandle<T>, Error> {
+    let spawned = ffi::os::without_signals(|| std::thread::Builder::new().name(name.replace('\0', "")).spawn(work));
+    spawned
+        .map_err(|cause| Error::new(ErrorKind::Io, format!("cannot start the thread {name}: {cause}")).caused_by(cause))
 }
 
 /// For failures with no caller to return them to. Unlike `eprintln!`, it cannot panic.

@@ -8,12 +8,14 @@ use std::time::Duration;
 const DAY: Duration = Duration::from_secs(86_400);
 /// Any shorter, and a thread would spend most of its time in the signal handler.
 const INTERVALS: RangeInclusive<Duration> = Duration::from_micros(100)..=DAY;
+const NEVER: Duration = Duration::from_secs(100 * 365 * 86_400);
 const MAX_COUNT: u64 = 1 << 46;
 
 /// Filled by `Config` and by the parser of command strings.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Options {
     pub(crate) cpu: Option<Duration>,
+    pub(crate) events_only: bool,
     pub(crate) cpu_engine: CpuEngine,
     /// The name, and the period unless it is the library's default.
     pub(crate) perf_event: Option<(String, Option<u64>)>,
@@ -130,6 +132,11 @@ impl Options {
         self.cpu.is_some() || self.perf_event.is_some() || !others
     }
 
+    /// Whether nothing is to be sampled. The library needs an engine even so, and gets a timer that never fires.
+    pub(crate) fn is_idle(&self) -> bool {
+        self.events_only && self.samples_cpu() && self.cpu.is_none() && self.perf_event.is_none()
+    }
+
     /// Checks every option, and writes them all but the file and the signals.
     pub(crate) fn render(&self, version: Version, kernel: &str, to_file: bool) -> Result<String, Error> {
         let mut items = Items::default();
@@ -148,6 +155,7 @@ impl Options {
             && matches!(kernel.split(['.', '-']).collect::<Vec<_>>()[..], ["6", "16" | "17", ..]);
         let (event, interval) = match (&self.perf_event, self.cpu_engine) {
             _ if !self.samples_cpu() => return Ok(()),
+            _ if self.is_idle() => ("ctimer", Some(NEVER.as_nanos() as u64)),
             (Some(_), _) if self.cpu.is_some() => {
                 return Err(Error::invalid("a recording samples either the CPU or a perf event; choose one"));
             }
@@ -214,8 +222,14 @@ impl Options {
     }
 
     fn render_stacks(&self, items: &mut Items, version: Version) -> Result<(), Error> {
-        let default = if version < Version::new(4, 1, 0) { StackWalk::Dwarf } else { StackWalk::Vm };
+        let is_vm_safe = crate::ffi::os::recovers_from_faults();
+        let default = if version < Version::new(4, 1, 0) || !is_vm_safe { StackWalk::Dwarf } else { StackWalk::Vm };
         let walk = match self.stack_walk.unwrap_or(default) {
+            StackWalk::Vm if !is_vm_safe => {
+                let reason = "the library was loaded from memory or from a path with a `:`, where this walker can \
+                              crash; use `dwarf`, or set TMPDIR or ASPROF_LIB";
+                return Err(Error::refused("cstack=vm", reason));
+            }
             StackWalk::Vm => "vm",
             StackWalk::Dwarf => "dwarf",
             StackWalk::FramePointers => "fp",

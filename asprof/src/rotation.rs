@@ -1,10 +1,11 @@
 //! When a recording moves to a new file, and which old files are kept.
 
-use crate::{Error, file};
-use std::ffi::OsStr;
+use crate::Error;
+use crate::ffi::os;
+use crate::file::{self, TIME_PATTERN, is_rotated_name, stem};
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 /// Rotation by time or size, under a disk budget.
 ///
@@ -25,8 +26,6 @@ impl Default for Rotation {
     }
 }
 
-/// The shape of a rotated file's time, with `0` for any digit.
-const TIME_PATTERN: &[u8] = b"00000000T000000.000000Z";
 const LEAST_FILE_SIZE: u64 = 32 << 10;
 
 impl Rotation {
@@ -49,7 +48,7 @@ impl Rotation {
 
     /// The most bytes in the live file and the rotated ones together: at least 64 KiB.
     ///
-    /// The live file's size is looked at about ten times a second, so it can overshoot by what is written in between.
+    /// The live file's size is looked at up to ten times a second, so it can overshoot by what is written in between.
     pub const fn budget(mut self, bytes: u64) -> Rotation {
         self.budget = bytes;
         self
@@ -88,13 +87,15 @@ impl Rotation {
             .filter_map(|entry| Some((entry.path(), entry.metadata().ok().filter(fs::Metadata::is_file)?.len())))
             .collect();
         rotated.sort_unstable();
-        let mut total = self.size_limit();
+        // The file at the path itself is another process's if ours has a rotated name.
+        let mut total = self.size_limit().max(fs::metadata(live).map_or(0, |live| live.len()));
         let mut result = Ok(());
         for (path, len) in rotated.iter().rev() {
             total = total.saturating_add(*len);
-            // A start moves aside whatever is at its path, even a file that it was given by mistake.
+            // A start moves aside whatever is at its path, even a file that it was given by mistake. A file that is
+            // locked is another process's live one, or is still with a callback.
             if total > self.budget
-                && fs::File::open(path).is_ok_and(|old| file::starts_as_recording(&old))
+                && fs::File::open(path).is_ok_and(|old| file::starts_as_recording(&old) && os::try_lock(&old))
                 && let Err(error) = fs::remove_file(path)
                 && error.kind() != std::io::ErrorKind::NotFound
             {
@@ -103,40 +104,6 @@ impl Rotation {
         }
         result
     }
-}
-
-fn stem(live: &Path) -> &OsStr {
-    live.file_stem().unwrap_or_default()
-}
-
-fn is_rotated_name(name: &OsStr, stem: &OsStr) -> bool {
-    let time = name.as_encoded_bytes().strip_prefix(stem.as_encoded_bytes());
-    time.and_then(|time| time.strip_prefix(b".")?.strip_suffix(b".jfr")).is_some_and(|time| {
-        time.iter().map(|&byte| if byte.is_ascii_digit() { b'0' } else { byte }).eq(TIME_PATTERN.iter().copied())
-    })
-}
-
-/// Moves the file at `live`, if it holds anything, to a rotated file's name, which it returns.
-pub(crate) fn archive(live: &Path) -> Result<Option<PathBuf>, Error> {
-    if !fs::metadata(live).is_ok_and(|old| old.is_file() && old.len() > 0) {
-        return Ok(None);
-    }
-    let mut time = SystemTime::now();
-    loop {
-        let mut name = stem(live).to_os_string();
-        name.push(format!(".{}.jfr", utc_digits(time)));
-        let rotated = live.with_file_name(name);
-        if fs::symlink_metadata(&rotated).is_err() {
-            fs::rename(live, &rotated).map_err(|error| Error::io("rotate", live, error))?;
-            return Ok(Some(rotated));
-        }
-        time = time.max(SystemTime::UNIX_EPOCH) + Duration::from_micros(1);
-    }
-}
-
-/// The time in the shape of [`TIME_PATTERN`].
-pub(crate) fn utc_digits(time: SystemTime) -> String {
-    humantime::format_rfc3339_micros(time.max(SystemTime::UNIX_EPOCH)).to_string().replace(['-', ':'], "")
 }
 
 #[cfg(test)]

@@ -1,11 +1,10 @@
 //! The process's one recording, and the commands that change it, under the command lock.
 
-use crate::ffi::{self, os};
-use crate::file::{Backup, Finished, JfrFile};
+use crate::ffi::{self, Library, os};
+use crate::file::{FinishedFile, JfrFile, OldFile};
 use crate::options::Options;
-use crate::{Clock, Error, ErrorKind, LogLevel, Profiler, Status, rotation, signals};
+use crate::{Clock, Error, ErrorKind, LogLevel, Status, Version, signals};
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Duration;
@@ -30,33 +29,12 @@ struct Active {
 }
 
 static STATE: Mutex<State> = Mutex::new(State { active: None, starts: 0, last_shape: None, log_level: LogLevel::Warn });
-static BETWEEN_CHUNKS: AtomicBool = AtomicBool::new(false);
-
-/// Whether a flush or a rotation is under way, during which the library drops samples.
-pub fn is_between_chunks() -> bool {
-    BETWEEN_CHUNKS.load(Ordering::Relaxed)
-}
-
-fn between_chunks<T>(switch: impl FnOnce() -> T) -> T {
-    BETWEEN_CHUNKS.store(true, Ordering::SeqCst);
-    let result = switch();
-    BETWEEN_CHUNKS.store(false, Ordering::SeqCst);
-    result
-}
-
-/// What a start does with a file that is already at its path.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum OldFile {
-    Replace,
-    Archive,
-    /// Add to it, keeping the stored stacks: the `resume` action.
-    Append,
-}
 
 pub(crate) struct Session {
-    profiler: Profiler,
+    library: Library,
+    version: Version,
     state: MutexGuard<'static, State>,
-    commands: asprof_sys::Guard,
+    commands: asprof_sys::CommandLock,
 }
 
 pub(crate) fn not_running() -> Error {
@@ -64,9 +42,9 @@ pub(crate) fn not_running() -> Error {
 }
 
 impl Session {
-    pub(crate) fn open(profiler: Profiler) -> Result<Session, Error> {
-        let commands = asprof_sys::lock_commands()?;
-        Ok(Session { profiler, state: STATE.lock().unwrap_or_else(PoisonError::into_inner), commands })
+    pub(crate) fn open(library: Library, version: Version) -> Result<Session, Error> {
+        let commands = asprof_sys::CommandLock::take()?;
+        Ok(Session { library, version, state: STATE.lock().unwrap_or_else(PoisonError::into_inner), commands })
     }
 
     /// Runs a checked command. Each one resets the library's log, so each says where that goes.
@@ -75,31 +53,36 @@ impl Session {
             LogLevel::Off => "none".into(),
             level => format!("{level:?}"),
         };
-        os::with_sigio(|| {
-            self.profiler.library.execute(&self.commands, &format!("log=stderr,loglevel={level},{command}"))
-        })
+        let execute = || self.library.execute(&self.commands, &format!("log=stderr,loglevel={level},{command}"));
+        // The library's threads inherit this mask, and only the wall-clock sampler needs a signal.
+        let may_sample_walls = command.contains("wall") || command.starts_with("stop");
+        os::without_signals(|| if may_sample_walls { os::with_sigio(execute) } else { execute() })
     }
 
     /// Runs a command on a thread of its own. A flame graph recurses once a frame, more than the caller's stack may
     /// hold, and the threads that a start creates inherit this one's name.
     pub(crate) fn run_apart(&self, command: &str) -> Result<String, Error> {
-        let failed =
-            |cause: String| Error::new(ErrorKind::Io, format!("cannot run a thread for the profiler: {cause}"));
+        let failed = |cause: &dyn std::fmt::Display| {
+            Error::new(ErrorKind::Io, format!("cannot run a thread for the profiler: {cause}"))
+        };
         thread::scope(|scope| {
             let builder = thread::Builder::new().name(LIBRARY_THREAD.into()).stack_size(16 << 20);
-            let spawned =
-                builder.spawn_scoped(scope, || self.run(command)).map_err(|error| failed(error.to_string()))?;
-            spawned.join().unwrap_or_else(|_| Err(failed("it panicked".into())))
+            let spawned = os::without_signals(|| builder.spawn_scoped(scope, || self.run(command)))
+                .map_err(|error| failed(&error).caused_by(error))?;
+            spawned.join().unwrap_or_else(|_| Err(failed(&"it panicked")))
         })
     }
 
     /// Runs a command that may start or stop a recording without our knowledge.
     pub(crate) fn run_foreign(&mut self, command: &str) -> Result<String, Error> {
         let was_running = self.is_running();
+        if command.contains("begin=") || command.contains("end=") {
+            os::lend_sigtrap();
+        }
         let output = self.run(command);
         if !was_running && self.is_running() {
             self.state.active = None;
-            os::recording_started(&self.commands, None);
+            self.commands.set_recording(true);
         }
         output
     }
@@ -117,7 +100,7 @@ impl Session {
         let running = matches!(self.status(), Ok(Status::Running { .. }));
         if !running {
             self.state.active.take_if(|active| !active.down);
-            os::recording_stopped(&self.commands);
+            self.commands.set_recording(false);
         }
         running
     }
@@ -138,13 +121,18 @@ impl Session {
 
     /// Checks the options, fixes their signals, and writes them.
     pub(crate) fn render(&self, options: &mut Options, to_file: bool) -> Result<String, Error> {
-        let items = options.render(self.profiler.version(), &os::kernel_release(), to_file)?;
-        let signal = signals::pin(self.profiler.library, options)?;
+        let items = options.render(self.version, &os::kernel_release(), to_file)?;
+        let signal = signals::pin(self.library, options)?;
         Ok([Some(items), signal].into_iter().flatten().collect::<Vec<_>>().join(","))
     }
 
-    /// Returns the new recording's id, having fixed the signals in `options`.
-    pub(crate) fn start(&mut self, options: &mut Options, path: Option<&Path>, old: OldFile) -> Result<u64, Error> {
+    /// Returns the new recording's id and the old file that it archived, having fixed the signals in `options`.
+    pub(crate) fn start(
+        &mut self,
+        options: &mut Options,
+        path: Option<&Path>,
+        old: OldFile,
+    ) -> Result<(u64, Option<FinishedFile>), Error> {
         let items = self.render(options, path.is_some())?;
         if self.is_running() || self.state.active.is_some() {
             let message = "a recording is already running, and a process has one at a time; stop that one first";
@@ -156,24 +144,13 @@ impl Session {
         }
         self.set_log_level(options.log_level);
 
-        let backup = path.filter(|_| old == OldFile::Replace).and_then(Backup::take);
-        let started = (|| {
-            let file = match (path, old) {
-                (None, _) => None,
-                (Some(path), OldFile::Append) => Some(JfrFile::open_to_append(path)?),
-                (Some(path), OldFile::Archive) => Some(rotation::archive(path).and_then(|_| JfrFile::open(path))?),
-                (Some(path), OldFile::Replace) => Some(JfrFile::open(path)?),
-            };
-            self.state.last_shape = Some(shape);
-            let command = format!("{},{items}", if old == OldFile::Append { "resume" } else { "start" });
-            self.launch(&command, file.as_ref(), Self::run_apart)?;
-            await_sampler(options);
-            self.confirm(file.as_ref()).map(|()| file)
-        })();
-        if let Some(backup) = backup {
-            backup.settle(started.is_ok());
-        }
-        let file = started?;
+        let (file, moved) = path.map(|path| JfrFile::claim(path, old)).transpose()?.unzip();
+        self.state.last_shape = Some(shape);
+        let command = format!("{},{items}", if old == OldFile::Append { "resume" } else { "start" });
+        let launched = self.launch(&command, file.as_ref(), Self::run_apart);
+        let started = launched.map(|()| await_sampler(options)).and_then(|()| self.confirm(file.as_ref()));
+        let moved = moved.and_then(|moved| moved.settle(started.is_ok()));
+        started?;
 
         if options.clock == Clock::Monotonic {
             ffi::restart_counters();
@@ -181,7 +158,7 @@ impl Session {
         self.state.starts += 1;
         let id = self.state.starts;
         self.state.active = Some(Active { id, options: options.clone(), file, down: false });
-        Ok(id)
+        Ok((id, moved))
     }
 
     fn launch(
@@ -201,13 +178,10 @@ impl Session {
 
     /// After a launch: guards the library's descriptor, and stops again if its first write failed.
     fn confirm(&self, file: Option<&JfrFile>) -> Result<(), Error> {
-        let Some(jfr) = file else {
-            os::recording_started(&self.commands, None);
-            return Ok(());
-        };
-        let descriptor = os::other_descriptors(&jfr.file).into_iter().find(|&fd| os::close_on_exec(fd));
-        os::recording_started(&self.commands, descriptor);
-        jfr.check_started().inspect_err(|_| {
+        self.commands.set_recording(true);
+        let Some(jfr) = file else { return Ok(()) };
+        os::other_descriptors(&jfr.file).into_iter().for_each(os::close_on_exec);
+        jfr.check_writes().inspect_err(|_| {
             let _ = self.halt("stop");
             jfr.discard_unchecked();
         })
@@ -215,58 +189,63 @@ impl Session {
 
     fn halt(&self, command: &str) -> Result<String, Error> {
         let output = self.run(command);
-        os::recording_stopped(&self.commands);
+        self.commands.set_recording(false);
         output
     }
 
-    /// Finishes the chunk. There is nothing to read back unless the file is ours.
-    pub(crate) fn flush(&mut self) -> Result<Option<Finished>, Error> {
+    /// Finishes the chunk.
+    pub(crate) fn flush(&mut self) -> Result<(), Error> {
         match &self.state.active {
             Some(Active { down: true, .. }) => return Err(down()),
             Some(Active { file: None, .. }) => return Err(Error::invalid("the recording has no JFR file to flush")),
-            _ => between_chunks(|| self.run("dump,jfr"))?,
+            _ => self.run("dump,jfr")?,
         };
-        self.state.active.as_mut().and_then(|active| active.file.as_mut()).map(|jfr| jfr.check(false)).transpose()
+        self.state.active.as_mut().and_then(|active| active.file.as_mut()).map_or(Ok(()), JfrFile::check)
     }
 
-    /// Runs a `stop` command. Returns its output, and the last chunks if the file is ours.
-    pub(crate) fn stop(&mut self, command: &str) -> Result<(String, Option<Finished>), Error> {
+    /// Runs a `stop` command. Returns its output, and the file if it is ours.
+    pub(crate) fn stop(&mut self, command: &str) -> Result<(String, Option<FinishedFile>), Error> {
         let active = self.state.active.take();
         if active.as_ref().is_some_and(|active| active.down) {
             return Err(down());
         }
         let output = self.halt(command)?;
-        Ok((output, active.and_then(|active| active.file).map(|mut jfr| jfr.check(true)).transpose()?))
+        let mut file = active.and_then(|active| active.file);
+        file.as_mut().map_or(Ok(()), JfrFile::check)?;
+        Ok((output, file.and_then(JfrFile::finish)))
     }
 
-    /// Moves our recording to a new file at `live`, and returns the old file's last chunks.
-    pub(crate) fn rotate(&mut self, live: &Path) -> Result<Option<Finished>, Error> {
+    /// Moves our recording to a new file at `live`. The files that this finishes go to `finished`, even on a failure.
+    pub(crate) fn rotate(&mut self, live: &Path, finished: &mut Vec<FinishedFile>) -> Result<(), Error> {
         let active = self.state.active.as_ref().ok_or_else(not_running)?;
         let (was_down, mut options) = (active.down, active.options.clone());
         // What can fail is done first, while the old file still records.
         let command = format!("start,{}", self.render(&mut options, true)?);
-        let archived = rotation::archive(live)?;
-        let new = JfrFile::open(live)?;
-        let launched = between_chunks(|| {
-            if !was_down {
-                self.halt("stop")?;
-            }
-            // Only threads of ours rotate, so this one can lend its name. A new thread each time would leave the
-            // library's megabyte of buffers in one malloc arena after another.
-            os::with_thread_name(LIBRARY_THREAD, || self.launch(&command, Some(&new), Self::run))
+        if let Some(old) = self.state.active.as_mut().and_then(|active| active.file.as_mut()) {
+            old.step_aside(live)?;
+        }
+        let (new, moved) = JfrFile::claim(live, OldFile::Archive)?;
+        finished.extend(moved.settle(true));
+        if !was_down {
+            self.halt("stop")?;
+        }
+        let old = self.state.active.as_mut().and_then(|active| active.file.take()).filter(|_| !was_down);
+        let was_whole = old.map_or(Ok(()), |mut old| {
+            let checked = old.check();
+            finished.extend(old.finish());
+            checked
         });
+        // The caller lends its name to the library's threads. A new thread each time would leave the library's
+        // megabyte of buffers in one malloc arena after another.
+        let new = new.restarted();
+        let launched = os::with_thread_name(LIBRARY_THREAD, || self.launch(&command, Some(&new), Self::run));
         let started = launched.map(|()| await_sampler(&options)).and_then(|()| self.confirm(Some(&new)));
 
         let active = self.state.active.as_mut().ok_or_else(not_running)?;
-        active.down = started.is_err();
-        let old = active.file.replace(new).filter(|_| !was_down);
+        (active.down, active.file) = (started.is_err(), Some(new));
         started?;
         self.state.starts += 1;
-        old.map(|mut old| {
-            old.path = archived.unwrap_or(old.path);
-            old.check(true)
-        })
-        .transpose()
+        was_whole
     }
 
     /// Counts the starts and rotations that succeeded.

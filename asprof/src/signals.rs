@@ -14,7 +14,9 @@ pub(crate) fn pin(library: Library, options: &mut Options) -> Result<Option<Stri
             }
             wanted = Some(os::SIGPROF);
         }
-        Some(choose(library, wanted, &[options.wall_signal, Some(os::SIGVTALRM)])?)
+        // A timer that never fires leaves the usual signal to other profilers.
+        let spared = options.is_idle().then_some(os::SIGPROF);
+        Some(choose(library, wanted, &[options.wall_signal, Some(os::SIGVTALRM), spared])?)
     } else {
         None
     };
@@ -35,14 +37,13 @@ pub(crate) fn pin(library: Library, options: &mut Options) -> Result<Option<Stri
 fn choose(library: Library, wanted: Option<i32>, avoid: &[Option<i32>]) -> Result<i32, Error> {
     let usable = os::usable_signals();
     let Some(signal) = wanted else {
-        let free =
-            usable.into_iter().find(|&signal| !avoid.contains(&Some(signal)) && os::is_signal_free(library, signal));
+        let free = usable.into_iter().find(|&signal| !avoid.contains(&Some(signal)) && library.may_take(signal));
         return free
             .ok_or_else(|| Error::refused("signal", "the program handles every signal that sampling could use"));
     };
     let reason = if !usable.contains(&signal) {
         "sampling can use SIGPROF, SIGVTALRM, SIGSTKFLT, SIGPWR, SIGUSR1, SIGUSR2 and the real-time signals only"
-    } else if !os::is_signal_free(library, signal) {
+    } else if !library.may_take(signal) {
         "the program has its own handler for it; choose another, or none to have a free one picked"
     } else {
         return Ok(signal);

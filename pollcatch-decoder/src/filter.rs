@@ -4,8 +4,10 @@ use asprof_jfr::Chunk;
 use clap::Args;
 use jiff::{Timestamp, civil::DateTime, tz::TimeZone};
 use pollcatch_report::Poll;
+use pollcatch_report::format::Seen;
+use std::collections::BTreeSet;
 
-#[derive(Debug, Args)]
+#[derive(Debug, Default, Args)]
 #[command(next_help_heading = "Filters")]
 pub struct Filter {
     /// Only from this time on, in UTC unless it has an offset: 2026-12-25T06:00:00Z, "2026-12-25 06:00"
@@ -30,14 +32,64 @@ fn parse_time(text: &str) -> Result<i64, String> {
     time.ok_or_else(|| "write a date and time, such as 2026-12-25T06:00:00Z or \"2026-12-25 06:00\"".into())
 }
 
+fn is_thread(wanted: &str, id: u64, name: Option<&str>) -> bool {
+    // The kernel keeps 15 bytes of a thread's name.
+    let is_named = name.is_some_and(|name| name == wanted || (name.len() == 15 && wanted.starts_with(name)));
+    wanted.trim().parse() == Ok(id) || is_named
+}
+
 impl Filter {
+    /// What it keeps, in words.
+    pub fn describe(&self) -> Vec<String> {
+        let time = |word: &str, unix_ns: Option<i64>| {
+            unix_ns.map(|unix_ns| format!("{word} {} UTC", crate::output::date(unix_ns)))
+        };
+        let list = |word: &str, names: &[String]| (!names.is_empty()).then(|| format!("{word} {}", names.join(" or ")));
+        let parts = [
+            time("from", self.since),
+            time("up to", self.until),
+            list("on thread", &self.thread),
+            list("labelled", &self.label),
+        ];
+        parts.into_iter().flatten().collect()
+    }
+
+    /// The same, at any time.
+    pub fn timeless(&self) -> Filter {
+        Filter { since: None, until: None, thread: self.thread.clone(), label: self.label.clone() }
+    }
+
+    /// The part of a period that it keeps.
+    pub fn clip(&self, (start, end): (i64, i64)) -> (i64, i64) {
+        let start = self.since.map_or(start, |since| since.clamp(start, end.max(start)));
+        (start, self.until.map_or(end, |until| until.min(end).max(start)))
+    }
+
+    /// What to say of a label or a thread that is none of these.
+    pub fn unmatched(&self, seen: &BTreeSet<Seen>) -> Option<String> {
+        let labels =
+            || seen.iter().filter_map(|seen| if let Seen::Label(label) = seen { Some(label.clone()) } else { None });
+        let threads =
+            || seen.iter().filter_map(|seen| if let Seen::Thread(id, name) = seen { Some((*id, name)) } else { None });
+        let label = self.label.iter().find(|wanted| !labels().any(|label| label == **wanted));
+        let thread = self.thread.iter().find(|wanted| !threads().any(|(id, name)| is_thread(wanted, id, Some(name))));
+        let (flag, wanted, known): (&str, &String, BTreeSet<String>) = match (label, thread) {
+            (Some(label), _) => ("label", label, labels().collect()),
+            (_, thread) => ("thread", thread?, threads().map(|(id, name)| format!("{name} ({id})")).collect()),
+        };
+        let mut listed: Vec<String> = known.iter().take(20).cloned().collect();
+        listed.extend((known.len() > 20).then(|| format!("and {} more", known.len() - 20)));
+        let listed = if listed.is_empty() { "none".into() } else { listed.join(", ") };
+        Some(format!("--{flag} {wanted:?} matches nothing in the recording. Its {flag}s are: {listed}"))
+    }
+
     pub fn is_set(&self) -> bool {
         self.since.is_some() || self.until.is_some() || !self.thread.is_empty() || !self.label.is_empty()
     }
 
     pub fn validate(&self) {
         if self.since.zip(self.until).is_some_and(|(since, until)| since > until) {
-            crate::cli::usage_error("--since is later than --until");
+            crate::output::usage_error("--since is later than --until");
         }
     }
 
@@ -47,13 +99,8 @@ impl Filter {
     }
 
     pub fn keeps(&self, period: (i64, i64), thread_id: u64, thread_name: Option<&str>, label: Option<&str>) -> bool {
-        // The kernel keeps 15 bytes of a thread's name.
-        let is_named = |wanted: &str| {
-            thread_name.is_some_and(|name| name == wanted || (name.len() == 15 && wanted.starts_with(name)))
-        };
-        let is_thread = |wanted: &String| wanted.trim().parse() == Ok(thread_id) || is_named(wanted);
         self.keeps_time(period)
-            && (self.thread.is_empty() || self.thread.iter().any(is_thread))
+            && (self.thread.is_empty() || self.thread.iter().any(|wanted| is_thread(wanted, thread_id, thread_name)))
             && (self.label.is_empty() || self.label.iter().any(|wanted| Some(&**wanted) == label))
     }
 

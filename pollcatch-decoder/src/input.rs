@@ -1,7 +1,7 @@
 //! Reads every whole chunk of the inputs once, and says what could not be used.
 
-use crate::cli::Inputs;
 use crate::output::{self, WriteError};
+use crate::sources::Inputs;
 use crate::unpack::{self, Unpacker};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use asprof_jfr::{Chunk, ErrorKind, Reader};
@@ -14,6 +14,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 const MAX_WARNINGS: usize = 100;
+const MAX_DEPTH: usize = 16;
 
 /// What reading left out.
 #[derive(Debug, Default)]
@@ -35,7 +36,7 @@ impl Gaps {
     }
 }
 
-/// A folder stands for the recordings directly inside it, in order of name, which for rotated files is that of time.
+/// A folder stands for the recordings under it, in order of name, which for rotated files is that of time.
 fn expand(path: &Path) -> Result<Vec<PathBuf>> {
     if path == Path::new("-") {
         ensure!(!io::stdin().is_terminal(), "standard input is a terminal; pipe a recording to it, or name a file");
@@ -46,17 +47,31 @@ fn expand(path: &Path) -> Result<Vec<PathBuf>> {
     if !fs::metadata(path).with_context(|| format!("cannot read {}{hint}", path.display()))?.is_dir() {
         return Ok(vec![path.into()]);
     }
-    let entries = fs::read_dir(path).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
-    let mut files: Vec<PathBuf> = entries.with_context(|| format!("cannot list {}", path.display()))?;
-    let is_hidden = |file: &Path| file.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
-    let is_recording = |file: &Path| {
-        file.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("jfr"))
-            || File::open(file).is_ok_and(unpack::looks_readable)
-    };
-    files.retain(|file| file.is_file() && !is_hidden(file) && is_recording(file));
-    ensure!(!files.is_empty(), "{} holds no recordings; its subfolders are not searched", path.display());
+    let mut files = Vec::new();
+    search(path, 0, &mut files)?;
+    ensure!(!files.is_empty(), "{} holds no recordings", path.display());
     files.sort();
     Ok(files)
+}
+
+/// Below the folder that was named, recordings are known by their names. Links, hidden folders and caches such as
+/// Cargo's `target` are not entered.
+fn search(folder: &Path, depth: usize, files: &mut Vec<PathBuf>) -> Result<()> {
+    let entries = fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    let entries: Vec<PathBuf> = entries.with_context(|| format!("cannot list {}", folder.display()))?;
+    for path in entries {
+        let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+        let looks_readable = || File::open(&path).is_ok_and(unpack::looks_readable);
+        let may_be_packed = depth == 0 || name.ends_with(".jfr.gz") || name.ends_with(".zip");
+        if name.starts_with('.') {
+            continue;
+        } else if path.is_file() && (name.ends_with(".jfr") || (may_be_packed && looks_readable())) {
+            files.push(path);
+        } else if path.is_dir() && !path.is_symlink() && depth < MAX_DEPTH && !path.join("CACHEDIR.TAG").exists() {
+            search(&path, depth + 1, files)?;
+        }
+    }
+    Ok(())
 }
 
 fn regular_len(path: &Path) -> Option<u64> {
@@ -82,6 +97,7 @@ struct Walk<'a> {
     gaps: Gaps,
     /// Whether each chunk read, known by its start, was finished.
     seen: HashMap<(i64, i64), bool>,
+    chunks: u64,
 }
 
 impl Walk<'_> {
@@ -105,6 +121,7 @@ impl Walk<'_> {
     }
 
     fn is_repeat(&mut self, chunk: &Chunk<'_>) -> bool {
+        self.chunks += 1;
         let key = (chunk.start_unix_ns(), chunk.start_ticks());
         let repeat = self.seen.get(&key).is_some_and(|&finished| finished || !chunk.is_finished());
         *self.seen.entry(key).or_default() |= chunk.is_finished();
@@ -139,10 +156,11 @@ fn walk(inputs: &Inputs, show_progress: bool, visit: &mut dyn FnMut(&Chunk<'_>) 
     let files = inputs.files.iter().map(|path| expand(path)).collect::<Result<Vec<_>>>()?.concat();
     let bar = if show_progress { progress_bar(&files) } else { ProgressBar::hidden() };
     let progress = |len: u64| bar.inc(len);
-    let mut walk = Walk { visit, gaps: Gaps::default(), seen: HashMap::default() };
+    let mut walk = Walk { visit, gaps: Gaps::default(), seen: HashMap::default(), chunks: 0 };
     for path in &files {
         let is_stdin = path == Path::new("-");
         let name = if is_stdin { "standard input".into() } else { path.display().to_string() };
+        let (chunks_before, warnings_before) = (walk.chunks, walk.gaps.warnings.len());
         let (len, visit) = (regular_len(path), &mut |name: &str, input: &mut dyn Read| walk.stream(name, input));
         let unpacker = Unpacker::new(&progress, len);
         let result = match (is_stdin, len) {
@@ -153,7 +171,10 @@ fn walk(inputs: &Inputs, show_progress: bool, visit: &mut dyn FnMut(&Chunk<'_>) 
         match result {
             Err(error) if error.is::<WriteError>() => return Err(error),
             Err(error) => walk.gaps.add(&name, format_args!("{error:#}"), true),
-            Ok(()) => {}
+            Ok(()) if walk.chunks == chunks_before && walk.gaps.warnings.len() == warnings_before => {
+                walk.gaps.add(&name, "it holds no recording", true);
+            }
+            Ok(()) => walk.gaps.damaged |= walk.chunks == chunks_before,
         }
     }
     bar.finish_and_clear();

@@ -1,4 +1,4 @@
-//! Names the functions that block a Tokio runtime, from JFR recordings.
+//! Names the lines that block a Tokio runtime, from JFR recordings.
 
 #![forbid(unsafe_code)]
 
@@ -6,7 +6,12 @@ mod cli;
 mod commands;
 mod filter;
 mod input;
+mod model;
 mod output;
+mod page;
+mod polls;
+mod sources;
+mod terminal;
 mod unpack;
 
 use clap::Parser;
@@ -18,6 +23,7 @@ fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Report(arguments) => done(commands::report::run(arguments)),
         Command::Longpolls(arguments) => done(commands::longpolls::run(arguments)),
+        Command::Diff(arguments) => done(commands::diff::run(arguments)),
         Command::Check(arguments) => commands::check::run(arguments),
         Command::Export(arguments) => done(commands::export::run(arguments)),
         Command::Futures(arguments) => done(commands::futures::run(arguments)),

@@ -2,8 +2,8 @@
 
 use anstream::AutoStream;
 use anyhow::{Context, Result, ensure};
-use asprof_jfr::Stack;
-use pollcatch_report::text::{is_active, printable};
+use pollcatch_report::Stack;
+use pollcatch_report::text::{is_active, printable, short_path};
 use serde::Serialize;
 use std::fs::File;
 use std::io::{self, BufWriter, Read, Write};
@@ -26,6 +26,10 @@ pub fn is_closed_pipe(error: &anyhow::Error) -> bool {
     error.downcast_ref::<WriteError>().is_some_and(|error| error.0.kind() == io::ErrorKind::BrokenPipe)
 }
 
+pub fn usage_error(message: impl std::fmt::Display) -> ! {
+    clap::Error::raw(clap::error::ErrorKind::ValueValidation, format!("{message}\n")).exit()
+}
+
 pub fn say(level: &str, message: &str) {
     let _ = writeln!(io::stderr(), "{level}: {}", printable(message));
 }
@@ -38,6 +42,21 @@ pub fn print(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()>
 /// The same, for text with colours, which are dropped unless a terminal wants them.
 pub fn print_styled(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
     write_all(AutoStream::auto(io::stdout().lock()), write)
+}
+
+/// The same, or to a file without the colours.
+pub fn save_styled(path: Option<&Path>, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+    if path.is_none() {
+        return print_styled(write);
+    }
+    let mut plain = anstream::StripStream::new(Vec::new());
+    write(&mut plain)?;
+    save(path, |out| out.write_all(&plain.into_inner()))
+}
+
+/// Whether a file's name says that it is to be a page.
+pub fn is_page(file: &Path) -> bool {
+    file.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("html"))
 }
 
 /// Writes to the file if one is named, and otherwise to standard output.
@@ -87,11 +106,16 @@ pub fn frames(stack: &Stack) -> Vec<String> {
     stack.iter().map(ToString::to_string).collect()
 }
 
+pub fn lines(stack: &Stack) -> Vec<Option<String>> {
+    stack.iter().map(|frame| frame.place()).collect()
+}
+
 /// A stack in the older decoders' shape, and the blank line that ends an entry.
 pub fn entry_stack(out: &mut dyn Write, stack: Option<&Stack>, depth: usize) -> io::Result<()> {
     let frames = stack.map_or(&[][..], |stack| stack);
     for (index, frame) in frames.iter().take(depth).enumerate() {
-        writeln!(out, " - {:3}: {}", index + 1, printable(&frame.to_string()))?;
+        let place = frame.place().map(|place| format!("  {}", short_path(&place))).unwrap_or_default();
+        writeln!(out, " - {:3}: {}", index + 1, printable(&format!("{frame}{place}")))?;
     }
     if frames.len() > depth {
         writeln!(out, " - {:3} more frame(s) (pass --stack-depth={} to show)", frames.len() - depth, frames.len())?;
@@ -105,7 +129,7 @@ pub fn utc(unix_ns: i64, decimals: usize) -> String {
         .map_or_else(|_| unix_ns.to_string(), |time| format!("{time:.decimals$}"))
 }
 
-/// "1 poll", "2 polls".
-pub fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+/// `2026-12-25 06:00:00`, in UTC.
+pub fn date(unix_ns: i64) -> String {
+    utc(unix_ns, 0).replace('T', " ").replace('Z', "")
 }

@@ -19,8 +19,8 @@ use syn::{Error, Expr, ItemFn, LitBool, LitInt, LitStr, Result};
 /// | `POLLCATCH_THRESHOLD` | the length from which a poll is recorded | `10ms` |
 /// | `POLLCATCH_FILE` | the live file | `pollcatch.jfr` |
 ///
-/// If the profiler cannot start, the program warns and runs on. Without `--cfg tokio_unstable`, only the root future,
-/// `catch_polls` and `pollcatch::spawn` are covered, and it says so once.
+/// If the profiler cannot start, the program warns and runs on. If a `Catcher` is running already, as in a second
+/// such function, this joins it.
 #[proc_macro_attribute]
 pub fn main(arguments: proc_macro::TokenStream, item: proc_macro::TokenStream) -> proc_macro::TokenStream {
     expand_or_report(arguments.into(), item.into(), false).into()
@@ -31,8 +31,8 @@ pub fn main(arguments: proc_macro::TokenStream, item: proc_macro::TokenStream) -
 /// It takes Tokio's arguments, and:
 ///
 /// - `threshold = "50ms"`: the length from which a poll fails the test. The default is 10 ms.
-/// - `allow = ["load_fixture", "my_crate::setup"]`: functions or modules whose time does not count. A function that
-///   is inlined has no frame to match.
+/// - `allow = ["load_fixture", "my_crate::setup"]`: functions or modules whose time does not count. Without debug
+///   information, a function that is inlined has no frame to match.
 ///
 /// Time for which the thread was descheduled does not count. Tests that run at once share one `Catcher`, so they
 /// cannot start a recording of their own.
@@ -160,7 +160,11 @@ fn expand(tokens: TokenStream, item: TokenStream, is_test: bool) -> Result<Token
         return Err(Error::new_spanned(sig.fn_token, "the function must be `async`"));
     }
     let (builder, build) = arguments.runtime(is_test)?;
-    let block_on = quote!(|mut builder, root| builder.#build.expect("cannot build the Tokio runtime").block_on(root));
+    let block_on = quote!(|mut builder, root, prepare| {
+        let runtime = builder.#build.expect("cannot build the Tokio runtime");
+        prepare(runtime.handle());
+        runtime.block_on(root)
+    });
     let (threshold, name, allow) = (option(arguments.threshold.as_ref()), sig.ident.to_string(), &arguments.allow);
     let (outer, inner): (Vec<_>, Vec<_>) =
         attrs.iter().partition(|attribute| matches!(attribute.style, syn::AttrStyle::Outer));
@@ -179,7 +183,8 @@ fn expand(tokens: TokenStream, item: TokenStream, is_test: bool) -> Result<Token
         #attribute
         #vis #sig {
             #(#inner)*
-            let root = async { #(#statements)* };
+            // Pinned here, so that a large future is not copied from frame to frame.
+            let root = ::core::pin::pin!(async { #(#statements)* });
             #[allow(clippy::expect_used, clippy::needless_return)]
             return ::pollcatch::__private::#call;
         }

@@ -1,27 +1,23 @@
-//! The internals that `pollcatch` and `pollcatch-decoder` share: the event payloads, the join of polls with samples,
-//! and their grouping by cause.
+//! The internals that `pollcatch` and `pollcatch-decoder` share: the event payloads, the join of a recording's events
+//! into polls, the naming of their frames, and the blame.
 //!
 //! This crate has no stable API. Programs should use `pollcatch`, `asprof-jfr`, or the decoder's JSON.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 #![doc(hidden)]
 
-mod analysis;
-mod causes;
-mod clock;
-mod coverage;
-mod futures;
-pub mod payload;
+mod blame;
+pub mod causes;
+pub mod format;
+mod join;
 mod poll;
-mod side_file;
+mod stack;
 pub mod symbols;
+mod tally;
 pub mod text;
-mod timeline;
-mod wire;
 
-pub use analysis::{Analysis, Findings, Options};
-pub use causes::{Cause, Percentiles, rank};
-pub use coverage::Coverage;
-pub use futures::{FutureRow, FutureTable};
-pub use poll::{Activity, Poll, PollSample, Source};
-pub use side_file::SideFile;
+pub use blame::{Blame, Verdict, blame};
+pub use join::{Analysis, Coverage, Findings, FutureRow, FutureTable, Options, SideFile};
+pub use poll::{Activity, Holder, Poll, PollSample, Shortage, Source, Span, Wait, WaitKind, scale, sum};
+pub use stack::{Address, Frame, Function, Module, Stack};
+pub use tally::{Lengths, Percentiles, Tally};

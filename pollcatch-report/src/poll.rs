@@ -1,9 +1,8 @@
-//! A poll, with the samples that fell inside it.
+//! A long poll: the one shape that it has in the `Catcher`, in live reports and in the decoder.
 
-use crate::payload::PollV2;
-use crate::symbols;
-use asprof_jfr::{Stack, ThreadState};
-use foldhash::HashMap;
+use crate::stack::Stack;
+use asprof_jfr::ThreadState;
+use std::fmt;
 use std::sync::Arc;
 
 /// An estimate of what a long poll mostly did.
@@ -43,8 +42,12 @@ impl std::fmt::Display for Activity {
 /// What recorded a poll.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Source {
-    /// A `Catcher`, which records every poll over its threshold.
+    /// A `Catcher` with hooks or a wrapper, which times every poll.
     Catcher,
+    /// A `Catcher` that watched the worker's progress, so the length is an estimate.
+    Watched,
+    /// No one poll, but the sum of stretches in which a worker ran short ones without a rest.
+    Busy,
     /// Hooks alone, which record a poll only if a sample hit it.
     #[default]
     Sampled,
@@ -52,168 +55,214 @@ pub enum Source {
     SideFile,
 }
 
+/// Why a thread that was ready did not run.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Shortage {
+    /// Other threads had the cores.
+    #[default]
+    Cores,
+    /// The cgroup had used up its quota.
+    Throttled,
+    /// The whole process was stopped, or its machine was frozen.
+    Paused,
+}
+
+impl Shortage {
+    /// Its name in JSON.
+    pub fn key(self) -> &'static str {
+        ["waiting_for_core", "throttled", "paused"][self as usize]
+    }
+}
+
+impl fmt::Display for Shortage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(["waiting for a core", "throttled by the cgroup's quota", "with the process paused"][*self as usize])
+    }
+}
+
+/// The kind of thing that a blocked thread waited on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum WaitKind {
+    Sleep,
+    /// Any futex: also a channel, a condition variable or another thread's end.
+    Lock,
+    Socket,
+    File,
+    Pipe,
+    Child,
+    PageFault,
+    Other,
+}
+
+impl WaitKind {
+    /// In the order of their numbers in a payload.
+    pub(crate) const ALL: [WaitKind; 8] =
+        [Self::Sleep, Self::Lock, Self::Socket, Self::File, Self::Pipe, Self::Child, Self::PageFault, Self::Other];
+
+    /// Its name in JSON.
+    pub fn key(self) -> &'static str {
+        ["sleep", "lock", "socket", "file", "pipe", "child", "page_fault", "other"][self as usize]
+    }
+}
+
+/// What a blocked thread waited on. It displays as the words after "waited".
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Wait {
+    pub kind: WaitKind,
+    /// A path, a socket's peer, or `stdout` or `stderr`.
+    pub target: Option<Arc<str>>,
+}
+
+impl fmt::Display for Wait {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (plain, before_target) = match self.kind {
+            WaitKind::Sleep => ("in a sleep", ""),
+            WaitKind::Lock => ("for a lock", ""),
+            WaitKind::Socket => ("on a socket", "on a socket to "),
+            WaitKind::File => ("on a file", "on the file "),
+            WaitKind::Pipe => ("on a pipe", "on the pipe "),
+            WaitKind::Child => ("for a child process", ""),
+            WaitKind::PageFault => ("for page faults", ""),
+            WaitKind::Other => ("in the kernel", "on "),
+        };
+        match &self.target {
+            Some(target) => write!(f, "{before_target}{target}"),
+            None => f.write_str(plain),
+        }
+    }
+}
+
+/// A thread that held the lock for which a poll waited.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Holder {
+    pub thread_id: u64,
+    pub thread_name: Arc<str>,
+    pub stack: Stack,
+    /// Whether the lock itself named this thread.
+    pub certain: bool,
+}
+
+/// A `tracing` span that a poll was in.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Span {
+    pub name: Arc<str>,
+    pub fields: Vec<(Arc<str>, Arc<str>)>,
+}
+
+impl fmt::Display for Span {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name)?;
+        self.fields.iter().try_for_each(|(name, value)| write!(f, " {name}={value}"))
+    }
+}
+
 /// A sample, or a batch of them.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct PollSample {
     /// When it was taken.
     pub unix_ns: i64,
     /// How many samples it stands for.
     pub count: u32,
-    /// The thread's state.
     pub state: Option<ThreadState>,
-    /// The thread's stack.
+    /// Empty if none could be taken.
     pub stack: Stack,
+    /// The time that it stands for.
+    pub weight_ns: u64,
+    pub wait: Option<Wait>,
+    /// Whether the thread was inside `allow_blocking`.
+    pub allowed: bool,
 }
 
 /// One outermost poll.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Poll {
-    /// What recorded it.
     pub source: Source,
-    /// The process, if a `Catcher` recorded it.
+    /// The `Catcher` that recorded it, or 0.
+    pub run: u64,
     pub process_id: Option<u32>,
     /// The kernel's id for the thread.
     pub thread_id: u64,
-    /// The thread's name.
     pub thread_name: Option<Arc<str>>,
-    /// Its start.
+    /// The number of the thread's runtime within the run, and its count of workers. 0 if it is not known.
+    pub runtime: u32,
+    pub workers: u32,
     pub start_unix_ns: i64,
     /// Its start on the file's clock, which is roughly the time since boot.
     pub clock_seconds: f64,
     /// Its length, or its length so far.
     pub duration_ns: u64,
-    /// Whether it has ended.
+    /// If the length is an estimate, the part that was seen for sure. For [`Source::Busy`], the longest stretch.
+    pub least_ns: Option<u64>,
     pub finished: bool,
+    /// Whether it was recorded while it was still running.
+    pub was_stuck: bool,
     /// Whether `allow_blocking` or `block_in_place` accounts for it.
     pub excused: bool,
-    /// How much of it they account for, as far as the `Catcher` knew.
+    /// How much of it they account for, as far as the `Catcher` timed it.
     pub excused_ns: u64,
     /// The `Catcher`'s threshold, or 0.
     pub threshold_ns: u64,
-    /// What it mostly did.
     pub activity: Activity,
-    /// A `Catcher`'s estimate of the time blocked.
+    /// The time blocked, if the `Catcher` saw enough to say.
     pub blocked_ns: Option<u64>,
-    /// A `Catcher`'s estimate of the time on a CPU.
+    /// The time on a CPU, likewise.
     pub cpu_ns: Option<u64>,
+    /// The time for which it was ready to run and did not, and why.
+    pub starved_ns: u64,
+    pub shortage: Shortage,
+    /// Whether it was passed over because too many polls were long at once.
+    pub unsampled: bool,
     /// Tokio's id for the task.
     pub task_id: Option<u64>,
     /// The label of the innermost wrapped future that took most of it.
     pub label: Option<Arc<str>>,
     /// Where the task was spawned.
     pub spawned_at: Option<Arc<str>>,
+    /// The outermost first.
+    pub spans: Vec<Span>,
+    /// Whether the other threads were searched for the holder of a lock.
+    pub sought_holders: bool,
+    /// The likeliest first.
+    pub holders: Vec<Holder>,
     /// In order of time.
     pub samples: Vec<PollSample>,
 }
 
-fn is_inside(stack: &Stack, functions: &[impl AsRef<str>]) -> bool {
-    functions.iter().any(|name| symbols::passes_through(stack, name.as_ref()))
-}
-
 impl Poll {
-    /// A poll without samples.
-    pub fn from_record(record: &PollV2<'_>, start_unix_ns: i64) -> Poll {
-        let text = |text: &str| (!text.is_empty()).then(|| text.into());
-        let estimate = |nanos: u64| (record.activity != Activity::Unknown).then_some(nanos);
-        Poll {
-            source: Source::Catcher,
-            process_id: Some(record.process_id),
-            thread_id: record.thread_id.into(),
-            thread_name: text(record.thread_name),
-            start_unix_ns,
-            duration_ns: record.interval.nanos_to(record.interval.end),
-            finished: record.finished,
-            excused: record.excused,
-            excused_ns: record.excused_ns,
-            threshold_ns: record.threshold_ns,
-            activity: record.activity,
-            blocked_ns: estimate(record.blocked_ns),
-            cpu_ns: estimate(record.cpu_ns),
-            task_id: (record.task_id != 0).then_some(record.task_id),
-            label: text(record.label),
-            spawned_at: text(record.spawned_at),
-            ..Poll::default()
-        }
-    }
-
     /// Its end, or how far it had got.
     pub fn end_unix_ns(&self) -> i64 {
         self.start_unix_ns.saturating_add_unsigned(self.duration_ns)
     }
 
-    /// The part of it that is not excused.
-    pub fn blamed_ns(&self) -> u64 {
-        if self.excused { 0 } else { self.duration_ns.saturating_sub(self.excused_ns) }
+    /// Whether a `Catcher` recorded it.
+    pub fn is_caught(&self) -> bool {
+        matches!(self.source, Source::Catcher | Source::Watched | Source::Busy)
     }
 
-    /// Each sample, with the time that it stands for: until the next, and for the first also since the start.
-    ///
-    /// The watchdog samples at growing intervals, and leaves alone a thread that has not moved.
-    pub fn weighted_samples(&self) -> impl Iterator<Item = (&PollSample, u64)> {
-        let boundary = |index: usize| match self.samples.get(index) {
-            Some(_) if index == 0 => self.start_unix_ns,
-            Some(sample) => sample.unix_ns,
-            None => self.end_unix_ns(),
-        };
-        self.samples
-            .iter()
-            .enumerate()
-            .map(move |(index, sample)| (sample, boundary(index + 1).abs_diff(boundary(index))))
-    }
-
-    /// Its distinct stacks with their time, the largest first. Unless it is excused, excused ones are left out.
-    pub fn stacks(&self) -> Vec<(&Stack, u64)> {
-        let mut stacks: Vec<(&Stack, u64)> = Vec::new();
-        let mut positions: HashMap<*const (), usize> = HashMap::default();
-        for (sample, nanos) in self.weighted_samples().filter(|(sample, _)| !sample.stack.is_empty()) {
-            // Equal stacks are one allocation.
-            let position = *positions.entry(Arc::as_ptr(&sample.stack).cast()).or_insert(stacks.len());
-            if position == stacks.len() {
-                stacks.push((&sample.stack, 0));
-            }
-            stacks[position].1 = stacks[position].1.saturating_add(nanos);
-        }
-        stacks.retain(|(stack, _)| self.excused || symbols::excuse(stack).is_none());
-        stacks.sort_by_key(|&(_, nanos)| std::cmp::Reverse(nanos));
-        stacks
-    }
-
-    /// The time in stacks that pass through any of the named functions.
-    pub fn time_inside(&self, functions: &[impl AsRef<str>]) -> u64 {
-        let inside = self.stacks().into_iter().filter(|(stack, _)| is_inside(stack, functions));
-        inside.fold(0, |sum, (_, nanos)| sum.saturating_add(nanos))
-    }
-
-    /// Empties those stacks, so that another gets the blame.
-    pub fn hide_stacks_inside(&mut self, functions: &[impl AsRef<str>]) {
-        for sample in self.samples.iter_mut().filter(|sample| is_inside(&sample.stack, functions)) {
-            sample.stack = Stack::default();
-        }
-    }
-
-    /// The stack in which it spent the most time.
-    pub fn stack(&self) -> Option<&Stack> {
-        self.stacks().first().map(|&(stack, _)| stack)
-    }
-
-    /// Orders the samples, and adds what only they can tell.
-    pub(crate) fn conclude(&mut self) {
+    /// Weighs async-profiler's samples: each stands for the time until the next, and the first also since the start.
+    pub(crate) fn weigh_by_time(&mut self) {
         self.samples.sort_by_key(|sample| sample.unix_ns);
-        let time_where = |test: &dyn Fn(&PollSample) -> bool| {
-            self.weighted_samples()
-                .filter(|(sample, _)| test(sample))
-                .fold(0u64, |sum, (_, nanos)| sum.saturating_add(nanos))
+        let mut until = self.end_unix_ns();
+        for (index, sample) in self.samples.iter_mut().enumerate().rev() {
+            let from = if index == 0 { self.start_unix_ns } else { sample.unix_ns };
+            (sample.weight_ns, until) = (until.abs_diff(from), from);
+        }
+        let time_in = |state: ThreadState| {
+            sum(self.samples.iter().filter(|sample| sample.state == Some(state)).map(|sample| sample.weight_ns))
         };
-        let sleeping = time_where(&|sample| sample.state == Some(ThreadState::Sleeping));
-        let running = time_where(&|sample| sample.state == Some(ThreadState::Running));
-        // A Catcher has timed `allow_blocking` exactly, so then its stacks add nothing.
-        let timed =
-            |excuse: symbols::Excuse| excuse == symbols::Excuse::AllowBlocking && self.source == Source::Catcher;
-        let allowed = time_where(&|sample| symbols::excuse(&sample.stack).is_some_and(|excuse| !timed(excuse)));
-        if self.source != Source::Catcher && sleeping.max(running) > 0 {
+        let (sleeping, running) = (time_in(ThreadState::Sleeping), time_in(ThreadState::Running));
+        if !self.is_caught() && sleeping.max(running) > 0 {
             self.activity = if sleeping >= running { Activity::Blocked } else { Activity::OnCpu };
         }
-        let limit = if self.source == Source::Catcher { self.threshold_ns } else { self.duration_ns / 10 };
-        self.excused |= allowed > 0 && self.duration_ns.saturating_sub(allowed) < limit;
     }
+}
+
+/// A sum that a hostile file cannot overflow.
+pub fn sum(amounts: impl IntoIterator<Item = u64>) -> u64 {
+    amounts.into_iter().fold(0, u64::saturating_add)
+}
+
+/// `amount`, times `part` over `whole`.
+pub fn scale(amount: u64, part: u64, whole: u64) -> u64 {
+    (u128::from(amount) * u128::from(part) / u128::from(whole.max(1))).try_into().unwrap_or(u64::MAX)
 }

@@ -41,8 +41,19 @@ pub fn printable(text: &str) -> Cow<'_, str> {
 }
 
 /// The longest start of the text that has at most `len` bytes.
-pub(crate) fn prefix(text: &str, len: usize) -> &str {
+pub fn prefix(text: &str, len: usize) -> &str {
     (0..=len.min(text.len())).rev().find_map(|end| text.get(..end)).unwrap_or_default()
+}
+
+/// A location in a dependency or the standard library, from its crate's folder on.
+pub fn short_path(location: &str) -> &str {
+    let below = |marker: &str| location.split_once(marker)?.1.split_once('/').map(|(_, rest)| rest);
+    below("/registry/src/").or(below("/rustc/")).unwrap_or(location)
+}
+
+/// "1 poll", "2 polls".
+pub fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 /// Nanoseconds, shown to about three figures: `10.2 ms`.

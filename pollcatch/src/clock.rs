@@ -1,10 +1,74 @@
 //! Raw ticks now, conversion later.
 
 use crate::os;
-use pollcatch_report::payload::Interval;
+use pollcatch_report::format::Interval;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
+
+/// A moment on [`now`]'s clock, or a stretch of it. Arithmetic saturates, since CPUs can disagree by a little.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Ticks(pub(crate) u64);
+
+impl Ticks {
+    pub(crate) const ZERO: Ticks = Ticks(0);
+    pub(crate) const NEVER: Ticks = Ticks(u64::MAX);
+
+    pub(crate) fn midway_to(self, other: Ticks) -> Ticks {
+        Ticks(self.0.midpoint(other.0))
+    }
+
+    /// This, times `part` over `whole`.
+    pub(crate) fn scaled(self, part: Ticks, whole: Ticks) -> Ticks {
+        Ticks(pollcatch_report::scale(self.0, part.0, whole.0))
+    }
+}
+
+macro_rules! operator {
+    ($name:ident $method:ident $right:ty, |$a:ident, $b:ident| $result:expr) => {
+        impl std::ops::$name<$right> for Ticks {
+            type Output = Ticks;
+
+            #[inline(always)]
+            fn $method(self, $b: $right) -> Ticks {
+                let $a = self.0;
+                Ticks($result)
+            }
+        }
+    };
+}
+
+operator!(Add add Ticks, |a, b| a.saturating_add(b.0));
+operator!(Sub sub Ticks, |a, b| a.saturating_sub(b.0));
+operator!(Mul mul u64, |a, b| a.saturating_mul(b));
+operator!(Div div u64, |a, b| a.checked_div(b).unwrap_or(0));
+
+impl std::ops::AddAssign for Ticks {
+    fn add_assign(&mut self, other: Ticks) {
+        *self = *self + other;
+    }
+}
+
+/// [`Ticks`] that one thread writes and others read.
+#[derive(Debug, Default)]
+pub(crate) struct SharedTicks(AtomicU64);
+
+impl SharedTicks {
+    pub(crate) const fn new(ticks: Ticks) -> SharedTicks {
+        SharedTicks(AtomicU64::new(ticks.0))
+    }
+
+    #[inline(always)]
+    pub(crate) fn get(&self) -> Ticks {
+        Ticks(self.0.load(Acquire))
+    }
+
+    #[inline(always)]
+    pub(crate) fn set(&self, ticks: Ticks) {
+        self.0.store(ticks.0, Release);
+    }
+}
 
 /// The CPU's timestamp counter, or monotonic nanoseconds where there is none.
 #[inline(always)]
@@ -52,13 +116,18 @@ fn origin() -> Option<(u64, u64)> {
 
 /// Ticks of the counter if it is steady, and otherwise monotonic nanoseconds. Never 0 in practice.
 #[inline(always)]
-pub(crate) fn now() -> u64 {
+pub(crate) fn now() -> Ticks {
     #[cold]
     fn undecided_or_monotonic() -> u64 {
         if origin().is_some() { counter() } else { os::monotonic_ns() }
     }
 
-    if USE_COUNTER.load(Relaxed) { counter() } else { undecided_or_monotonic() }
+    Ticks(if USE_COUNTER.load(Relaxed) { counter() } else { undecided_or_monotonic() })
+}
+
+/// Whether the ticks are monotonic nanoseconds.
+pub(crate) fn is_monotonic() -> bool {
+    origin().is_none()
 }
 
 /// One moment in ticks and in monotonic nanoseconds: the tightest of three tries, as any may be interrupted.
@@ -110,18 +179,22 @@ impl Rate {
     }
 
     #[inline]
-    pub(crate) fn nanos(self, ticks: u64) -> u64 {
-        (ticks as f64 * self.nanos_per_tick) as u64
+    pub(crate) fn nanos(self, ticks: Ticks) -> u64 {
+        (ticks.0 as f64 * self.nanos_per_tick) as u64
     }
 
-    pub(crate) fn ticks(self, duration: Duration) -> u64 {
-        (duration.as_nanos() as f64 / self.nanos_per_tick) as u64
+    pub(crate) fn duration(self, ticks: Ticks) -> Duration {
+        Duration::from_nanos(self.nanos(ticks))
+    }
+
+    pub(crate) fn ticks(self, duration: Duration) -> Ticks {
+        Ticks((duration.as_nanos() as f64 / self.nanos_per_tick) as u64)
     }
 }
 
 /// Describes a stretch for a payload that is about to be emitted.
-pub(crate) fn interval(start: u64, end: u64) -> Interval {
-    let ticks_per_second = Rate::get().ticks(Duration::from_secs(1)).max(1);
-    let (written, written_monotonic_ns) = both_clocks(now);
-    Interval { monotonic: origin().is_none(), ticks_per_second, start, end, written, written_monotonic_ns }
+pub(crate) fn interval(Ticks(start): Ticks, Ticks(end): Ticks) -> Interval {
+    let ticks_per_second = Rate::get().ticks(Duration::from_secs(1)).0.max(1);
+    let (written, written_monotonic_ns) = both_clocks(|| now().0);
+    Interval { monotonic: is_monotonic(), ticks_per_second, start, end, written, written_monotonic_ns }
 }

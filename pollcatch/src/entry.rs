@@ -1,35 +1,20 @@
 //! What `#[pollcatch::main]` runs.
 
 use crate::catcher::{DEFAULT_THRESHOLD, check_threshold};
+use crate::environment::{switch, variable};
 use crate::slot::Kind;
+use crate::tokio_hooks::{before_block_on, instrument_with};
 use crate::warn::warn;
-use crate::{CatchPolls, Catcher};
-use pollcatch_report::text::{parse_duration, printable};
-use std::ffi::OsString;
+use crate::{CatchPolls, Catcher, lock};
+use pollcatch_report::text::parse_duration;
 use std::path::PathBuf;
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
-use tokio::runtime::Builder;
+use tokio::runtime::{Builder, Handle};
 
 /// Reads a threshold as users type it.
 pub(crate) fn parse_threshold(text: &str) -> Result<Duration, String> {
     check_threshold(parse_duration(text)?).map_err(|error| error.to_string())
-}
-
-/// An empty variable counts as not set.
-fn variable(name: &str) -> Option<OsString> {
-    std::env::var_os(name).filter(|value| !value.to_string_lossy().trim().is_empty())
-}
-
-fn is_switched_off() -> bool {
-    let Some(switch) = variable("POLLCATCH") else { return false };
-    match switch.to_string_lossy().trim().to_lowercase().as_str() {
-        "off" | "0" | "false" | "no" => true,
-        "on" | "1" | "true" | "yes" => false,
-        other => {
-            warn(format_args!("POLLCATCH={} is neither `on` nor `off`, so pollcatch stays on", printable(other)));
-            false
-        }
-    }
 }
 
 /// Tells where the long polls are when `main` ends, even by a panic.
@@ -38,7 +23,17 @@ struct Running {
     file: PathBuf,
 }
 
+/// Every `#[pollcatch::main]` function that is running shares one, so the last to return stops it.
+static RUNNING: Mutex<Weak<Running>> = Mutex::new(Weak::new());
+
 impl Running {
+    /// Joins the `Catcher` that is running, or starts one. `None` if it is not this module's to stop.
+    fn join(threshold: Option<&str>, file: Option<&str>) -> Option<Arc<Running>> {
+        let mut shared = (!asprof::is_forked_child()).then(|| lock(&RUNNING))?;
+        let start = || crate::counters().is_none().then(|| Running::start(threshold, file))?.map(Arc::new);
+        shared.upgrade().or_else(start).inspect(|running| *shared = Arc::downgrade(running))
+    }
+
     fn start(threshold: Option<&str>, file: Option<&str>) -> Option<Running> {
         let from_environment = variable("POLLCATCH_THRESHOLD").map(|text| text.to_string_lossy().into_owned());
         let sources = [("POLLCATCH_THRESHOLD", from_environment.as_deref()), ("the `threshold` argument", threshold)];
@@ -50,7 +45,9 @@ impl Running {
         let advice = "POLLCATCH_FILE chooses the file, and POLLCATCH=off silences this";
         let failed =
             |error| warn(format_args!("the program runs on, but no long polls will be caught: {error}. ({advice}.)"));
-        Some(Running { catcher: started.map_err(failed).ok()?, file })
+        let catcher = started.map_err(failed).ok()?;
+        let is_as_asked = catcher.path().file_name() == file.file_name();
+        Some(Running { file: if is_as_asked { file } else { catcher.path().into() }, catcher })
     }
 }
 
@@ -68,17 +65,20 @@ impl Drop for Running {
     }
 }
 
-/// Starts a `Catcher` as the environment says, and gives `block_on` the builder and the wrapped root future.
+/// Starts a `Catcher` as the environment says, and gives `run` the builder, the wrapped root future, and a function to
+/// call with the runtime's handle before `block_on`.
 pub fn run_main<F: Future>(
     mut builder: Builder,
     threshold: Option<&str>,
     file: Option<&str>,
     root: F,
-    block_on: impl FnOnce(Builder, CatchPolls<F>) -> F::Output,
+    run: impl FnOnce(Builder, CatchPolls<F>, fn(&Handle)) -> F::Output,
 ) -> F::Output {
-    let running = if is_switched_off() { None } else { Running::start(threshold, file) };
-    if running.is_some() {
-        crate::instrument(&mut builder);
+    let is_on = switch("POLLCATCH", true);
+    let _running = is_on.then(|| Running::join(threshold, file));
+    let is_on = is_on && crate::hooks::enrol().is_some();
+    if is_on {
+        instrument_with(&mut builder, || {});
     }
-    block_on(builder, CatchPolls::new(root, Kind::Root, "main", None))
+    run(builder, CatchPolls::new(root, Kind::Root, "main", None), if is_on { before_block_on } else { |_| {} })
 }

@@ -9,52 +9,79 @@
 //! }
 //! ```
 //!
-//! Build with `--cfg tokio_unstable` and the feature `bundled`, run, and then `pollcatch-decoder report pollcatch.jfr`.
-//! It needs no privileges and no frame pointers.
+//! Turn on the feature `bundled`, add `debug = "limited"` to `[profile.release]`, run, and then
+//! `pollcatch-decoder report pollcatch.jfr`. It needs no privileges, no frame pointers and no compiler flag.
 //!
 //! | to | use |
 //! |---|---|
 //! | record every long poll, and hear of it live | [`Catcher`] |
 //! | cover a runtime that you build | `instrument` |
+//! | cover a runtime that a library built | `watch` |
 //! | cover or label a future, on any executor | [`FutureExt::catch_polls`] |
 //! | fail a test that blocks | `#[pollcatch::test]` |
 //! | excuse a known call | [`allow_blocking`] |
 //! | see where one future's time went | [`FutureExt::measure`], [`FutureExt::profile`] |
 //!
-//! A stack is taken by a signal, so a sleep or a timed wait inside a poll that has already run for half the threshold
-//! can fail with `EINTR`. On targets other than Linux the crate compiles, and the hooks do nothing.
+//! # Features
+//!
+//! | feature | adds |
+//! |---|---|
+//! | `tokio`, on by default | `instrument`, `watch`, `spawn` and the two attributes |
+//! | `bundled` | async-profiler itself, inside the program |
+//! | `tower` | a layer that labels each request |
+//! | `tracing` | a log line for each long poll |
+//! | `spans` | `SpanLayer`, which gives each long poll its request's spans |
+//! | `metrics` | counters and a histogram, through the `metrics` facade |
+//! | `upload` | `CatcherBuilder::upload`, to an `object_store` |
+//! | `perf` | a probe that counts instructions |
+//!
+//! On targets other than Linux the crate compiles, and the hooks do nothing.
 
 #![deny(unsafe_code)]
+#![cfg_attr(docsrs, feature(doc_cfg))]
 
+#[allow(unsafe_code)]
+mod capture;
 mod catcher;
 #[allow(unsafe_code)]
 mod clock;
 #[cfg(feature = "tokio")]
 mod entry;
+mod environment;
 #[cfg(feature = "tokio")]
 mod guard;
 mod hooks;
+mod labels;
 pub mod measure;
 #[allow(unsafe_code)]
 mod os;
 mod slot;
+#[cfg(feature = "spans")]
+mod span_layer;
+mod spans;
 #[cfg(feature = "tokio")]
 mod tokio_hooks;
 #[cfg(feature = "tower")]
 pub mod tower;
 mod warn;
+mod workers;
 mod wrap;
 
 pub use asprof::{self, Error, ErrorKind};
 pub use catcher::{Catcher, CatcherBuilder, Counters, LongPoll, counters};
 pub use hooks::{after_poll_hook, allow_blocking, before_poll_hook};
+pub use labels::intern_label;
+#[cfg(feature = "upload")]
+pub use object_store;
 #[cfg(feature = "tokio")]
 pub use pollcatch_macros::{main, test};
 #[doc(inline)]
 pub use pollcatch_report::Activity;
+#[cfg(feature = "spans")]
+pub use span_layer::SpanLayer;
 #[cfg(feature = "tokio")]
-pub use tokio_hooks::{instrument, spawn};
-pub use wrap::{CatchPolls, FutureExt, intern_label};
+pub use tokio_hooks::{instrument, spawn, watch};
+pub use wrap::{CatchPolls, FutureExt};
 
 /// What the macros expand to. It may change in any release.
 #[doc(hidden)]

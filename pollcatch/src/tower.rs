@@ -9,7 +9,8 @@
 //! ```
 
 use crate::hooks::Wrapped;
-use crate::slot::Kind;
+use crate::labels::Label;
+use crate::slot::{Kind, Task};
 use crate::{CatchPolls, FutureExt};
 use std::task::{Context, Poll};
 
@@ -71,7 +72,7 @@ impl<Request, S: tower_service::Service<Request>, L: RequestLabel<Request>> towe
     fn call(&mut self, request: Request) -> Self::Future {
         let label = self.label.label(&request);
         // A service can block before it returns its future, too.
-        let _call = Wrapped::enter(Kind::Wrapped, label, || crate::wrap::current_task(None));
+        let _call = Wrapped::enter(Kind::Wrapped, Label::new(label), || Task::current(None));
         self.inner.call(request).catch_polls(label)
     }
 }

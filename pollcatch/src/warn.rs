@@ -28,3 +28,13 @@ macro_rules! warn_once {
 }
 
 pub(crate) use warn_once;
+
+/// Runs the user's code, which must not take ours down with it.
+pub(crate) fn shielded(call: impl FnOnce()) {
+    use std::panic::{AssertUnwindSafe, catch_unwind};
+    if let Err(payload) = catch_unwind(AssertUnwindSafe(call)) {
+        warn_once!("a callback panicked; it will be called again");
+        // Dropping the payload can panic as well.
+        std::mem::forget(catch_unwind(AssertUnwindSafe(|| drop(payload))));
+    }
+}

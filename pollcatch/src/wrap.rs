@@ -1,12 +1,11 @@
 //! Wrappers for futures, which work on any executor.
 
 use crate::hooks::Wrapped;
+use crate::labels::Label;
 use crate::measure::{Measure, Profile};
 use crate::slot::{Kind, Task};
-use std::collections::BTreeSet;
 use std::panic::Location;
 use std::pin::Pin;
-use std::sync::{PoisonError, RwLock};
 use std::task::{Context, Poll};
 
 /// Adds pollcatch's wrappers to every future. None boxes it.
@@ -14,7 +13,7 @@ pub trait FutureExt: Future + Sized {
     /// Has this future's polls seen, as the poll hooks would, and labelled.
     ///
     /// Inside another seen poll, only the outermost is recorded, with its whole length and the label of the innermost
-    /// wrapped future that took most of it. For a label made at run time, see [`intern_label`].
+    /// wrapped future that took most of it. For a label made at run time, see [`intern_label`](crate::intern_label).
     fn catch_polls(self, label: &'static str) -> CatchPolls<Self> {
         CatchPolls::new(self, Kind::Wrapped, label, None)
     }
@@ -51,7 +50,7 @@ pin_project_lite::pin_project! {
         #[pin]
         future: F,
         kind: Kind,
-        label: &'static str,
+        label: Label,
         spawned_at: Option<&'static Location<'static>>,
     }
 }
@@ -63,17 +62,8 @@ impl<F> CatchPolls<F> {
         label: &'static str,
         spawned_at: Option<&'static Location<'static>>,
     ) -> CatchPolls<F> {
-        CatchPolls { future, kind, label, spawned_at }
+        CatchPolls { future, kind, label: Label::new(label), spawned_at }
     }
-}
-
-#[inline]
-pub(crate) fn current_task(spawned_at: Option<&'static Location<'static>>) -> Task {
-    #[cfg(feature = "tokio")]
-    let id = crate::tokio_hooks::current_task_id();
-    #[cfg(not(feature = "tokio"))]
-    let id = 0;
-    Task { id, spawned_at }
 }
 
 impl<F: Future> Future for CatchPolls<F> {
@@ -82,28 +72,7 @@ impl<F: Future> Future for CatchPolls<F> {
     #[inline]
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<F::Output> {
         let this = self.project();
-        let _poll = Wrapped::enter(*this.kind, this.label, || current_task(*this.spawned_at));
+        let _poll = Wrapped::enter(*this.kind, *this.label, || Task::current(*this.spawned_at));
         this.future.poll(context)
     }
-}
-
-/// Makes a label from text that is known only at run time, such as a route.
-///
-/// Each distinct text is kept for good. So that unbounded text cannot use up memory, one beyond the first 4,096, or
-/// longer than 512 bytes, becomes `"(other)"`.
-pub fn intern_label(text: &str) -> &'static str {
-    static LABELS: RwLock<BTreeSet<&'static str>> = RwLock::new(BTreeSet::new());
-    const OTHER: &str = "(other)";
-    let find = |labels: &BTreeSet<&'static str>| {
-        labels.get(text).copied().or((labels.len() >= 4096 || text.len() > 512).then_some(OTHER))
-    };
-    if let Some(label) = find(&LABELS.read().unwrap_or_else(PoisonError::into_inner)) {
-        return label;
-    }
-    let mut labels = LABELS.write().unwrap_or_else(PoisonError::into_inner);
-    find(&labels).unwrap_or_else(|| {
-        let label: &'static str = String::from(text).leak();
-        labels.insert(label);
-        label
-    })
 }

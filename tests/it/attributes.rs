@@ -19,7 +19,7 @@ fn main_covers_the_root_future_and_the_tasks() {
     let ended = run_service(&[], || assert_eq!(service(), Ok(7)));
     let findings = analyse(&ended.dir);
     assert_eq!(only_poll_in(&findings, "planted_nap").label.as_deref(), Some("main"));
-    assert!(only_poll_in(&findings, "planted_sleep").spawned_at.is_some());
+    assert_eq!(only_poll_in(&findings, "planted_sleep").spawned_at.is_some(), HAS_HOOKS);
     assert_eq!(findings.coverage.threshold_ns, Some(20_000_000));
     assert!(ended.stderr.contains("report \"pollcatch.jfr\""), "{}", ended.stderr);
 }
@@ -52,6 +52,40 @@ fn main_takes_tokios_arguments() {
     only_poll_in(&analyse(&ended.dir), "planted_sleep");
 }
 
+#[pollcatch::main(flavor = "current_thread")]
+async fn inner_service() {
+    tokio::spawn(async { planted_spin(LONG) }).await.unwrap();
+}
+
+#[pollcatch::main]
+async fn outer_service() {
+    tokio::task::spawn_blocking(|| std::thread::spawn(inner_service).join().unwrap()).await.unwrap();
+    planted_nap(LONG);
+}
+
+#[test]
+fn a_second_main_joins_the_running_catcher() {
+    let ended = isolated(|| {
+        outer_service();
+    });
+    let findings = analyse(&ended.dir);
+    assert!(["planted_spin", "planted_nap"].iter().all(|function| only_poll_in(&findings, function).finished));
+    assert_eq!((jfr_files(&ended.dir).len(), ended.stderr.lines().count()), (1, 1), "{}", ended.stderr);
+}
+
+#[pollcatch::test]
+#[should_panic(expected = "it::support::planted_sleep  tests/it/support.rs:")]
+async fn a_test_whose_task_sleeps_fails_with_the_line() {
+    tokio::spawn(async { planted_sleep(LONG) }).await.unwrap();
+}
+
+#[pollcatch::test(threshold = "1s")]
+async fn a_test_may_have_a_large_future() {
+    let large = [1u8; 600_000];
+    tokio::task::yield_now().await;
+    assert_eq!(large[599_999], 1);
+}
+
 #[pollcatch::test]
 #[should_panic(expected = "it::support::planted_sleep")]
 async fn a_test_that_blocks_fails_with_the_stack() {
@@ -72,7 +106,6 @@ async fn an_allowed_function_hides_no_other() {
     planted_sleep(LONG);
 }
 
-/// At this threshold, growing intervals would put no sample between 1.1 and 1.5 s.
 #[pollcatch::test(threshold = "100ms", allow = ["planted_nap"])]
 #[should_panic(expected = "it::support::planted_sleep")]
 async fn a_long_allowed_call_hides_no_other_in_the_same_poll() {
@@ -93,7 +126,7 @@ async fn allowed_and_offloaded_calls_pass() -> Result<(), tokio::task::JoinError
 fn guarded(threshold: &str, body: impl Future<Output = ()>) -> Result<(), String> {
     let builder = tokio::runtime::Builder::new_multi_thread();
     let run = || {
-        pollcatch::__private::run_test(builder, "guarded", Some(threshold), &[], body, |mut builder, root| {
+        pollcatch::__private::run_test(builder, "guarded", Some(threshold), &[], body, |mut builder, root, _| {
             builder.build().unwrap().block_on(root)
         })
     };
@@ -127,12 +160,7 @@ fn tests_that_run_at_once_each_answer_for_their_own_polls() {
 #[test]
 fn a_poll_that_was_merely_descheduled_passes() {
     isolated(|| {
-        // SAFETY: a zeroed set is valid, and the calls get its size.
-        unsafe {
-            let mut one_cpu: libc::cpu_set_t = std::mem::zeroed();
-            libc::CPU_SET(libc::sched_getcpu() as usize, &mut one_cpu);
-            assert_eq!(libc::sched_setaffinity(0, size_of_val(&one_cpu), &one_cpu), 0);
-        }
+        pin_to_one_cpu();
         let result = guarded("100ms", async {
             tokio::task::spawn_blocking(|| {
                 (0..16).for_each(|_| drop(std::thread::spawn(|| planted_spin(ms(100_000)))))

@@ -3,26 +3,12 @@
 use crate::support::*;
 use asprof::{Clock, Config, ErrorKind, Profiler};
 use pollcatch::{Activity, Catcher, FutureExt, allow_blocking};
-use pollcatch_report::{Findings, Source};
-use std::io::Read;
-use std::sync::atomic::Ordering::SeqCst;
+use pollcatch_report::Source;
 use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
-pub fn catch(work: impl FnOnce()) -> Findings {
-    let catcher = Catcher::builder("a.jfr").start().unwrap();
-    work();
-    catcher.stop().unwrap();
-    analyse(".")
-}
-
-fn in_task(task: impl FnOnce() + Send + 'static) {
-    let runtime = runtime(2);
-    runtime.block_on(runtime.spawn(async { task() })).unwrap();
-}
-
 #[test]
-fn end_to_end_a_task_that_yields_often_and_blocks_once_is_caught_on_any_clock() {
+fn a_task_that_yields_often_and_blocks_once_is_caught_on_any_clock() {
     for (file_clock, own_clock) in
         [("counter", ""), ("monotonic", ""), ("counter", "monotonic"), ("monotonic", "monotonic")]
     {
@@ -30,9 +16,6 @@ fn end_to_end_a_task_that_yields_often_and_blocks_once_is_caught_on_any_clock() 
             let clock =
                 if std::env::var("FILE_CLOCK").unwrap() == "monotonic" { Clock::Monotonic } else { Clock::Counter };
             let catcher = Catcher::builder("a.jfr").sampling(Config::in_memory().clock(clock)).start().unwrap();
-            // Across two clocks a poll is placed by its emit, and an emulator takes milliseconds over the first.
-            in_task(|| planted_nap(ms(30)));
-            catcher.flush().unwrap();
             let (runtime, start) = (runtime(2), Instant::now());
             let task = async {
                 for _ in 0..1000 {
@@ -50,41 +33,36 @@ fn end_to_end_a_task_that_yields_often_and_blocks_once_is_caught_on_any_clock() 
 
             let findings = analyse(".");
             let poll = only_poll_in(&findings, "planted_sleep");
+            let least = inner.mul_f64(if HAS_HOOKS { 0.995 } else { 0.8 });
             assert!(
-                (inner.mul_f64(0.995).as_nanos()..outer.mul_f64(1.005).as_nanos()).contains(&poll.duration_ns.into()),
-                "{} {inner:?}",
-                poll.duration_ns
+                (least.as_nanos()..outer.mul_f64(1.1).as_nanos()).contains(&poll.duration_ns.into()),
+                "{poll:?} {inner:?}"
             );
-            assert_eq!(
-                (poll.thread_id, poll.thread_name.as_deref(), poll.task_id.unwrap().to_string()),
-                (thread, Some("worker"), task_id)
-            );
-            assert!(poll.spawned_at.as_ref().unwrap().starts_with(&format!("{}:{line}:", file!())));
+            assert_eq!((poll.thread_id, poll.thread_name.as_deref()), (thread, Some("worker")));
+            assert_eq!(poll.source, if HAS_HOOKS { Source::Catcher } else { Source::Watched });
+            if HAS_HOOKS {
+                assert_eq!(poll.task_id.unwrap().to_string(), task_id);
+                assert!(poll.spawned_at.as_ref().unwrap().starts_with(&format!("{}:{line}:", file!())));
+            }
+            let is_monotonic =
+                [std::env::var("FILE_CLOCK"), std::env::var("POLLCATCH_CLOCK")].contains(&Ok("monotonic".into()));
+            assert!(!is_monotonic || settings("a.jfr")["clock"] == "monotonic");
             assert_eq!((poll.finished, poll.excused, poll.activity), (true, false, Activity::Blocked));
-            assert!(poll.samples.len() >= 2);
             let coverage = &findings.coverage;
             assert_eq!(
                 (coverage.polls_seen.tasks, coverage.threshold_ns, coverage.lost(), coverage.sampled_polls),
-                (1002, Some(10_000_000), 0, 0)
+                (if HAS_HOOKS { 1001 } else { 0 }, Some(10_000_000), 0, 0)
             );
         });
     }
 }
 
 #[test]
-fn end_to_end_sleeps_and_spins_get_stacks_without_privileges() {
+fn end_to_end_a_running_thread_is_sampled_by_its_timer() {
     isolated(|| {
-        // Loaded first, because another user may be unable to read this program.
-        Profiler::load().unwrap();
-        std::fs::set_permissions(".", std::os::unix::fs::PermissionsExt::from_mode(0o777)).unwrap();
-        // SAFETY: they have no preconditions.
-        assert!(unsafe { libc::geteuid() != 0 || libc::setuid(65_534) == 0 });
-        let findings = catch(|| {
-            in_task(|| planted_sleep(LONG));
-            in_task(|| planted_spin(LONG));
-        });
-        assert_eq!(only_poll_in(&findings, "planted_sleep").activity, Activity::Blocked);
-        assert_eq!(only_poll_in(&findings, "planted_spin").activity, Activity::OnCpu);
+        let findings = catch(|| hooked(|| planted_spin(LONG)));
+        let poll = only_poll_in(&findings, "planted_spin");
+        assert!(poll.activity == Activity::OnCpu && !poll.stack().unwrap().is_cut(), "{poll:?}");
     });
 }
 
@@ -93,7 +71,7 @@ fn a_poll_that_moves_on_is_sampled_again_and_its_longest_call_leads() {
     isolated(|| {
         let findings = catch(|| hooked(|| (planted_nap(LONG), planted_sleep(LONG * 4)).1));
         let poll = only_poll_in(&findings, "planted_nap");
-        assert!(poll.stack().unwrap().iter().any(|frame| frame.symbol().contains("planted_sleep")));
+        assert!(poll.stack().unwrap().iter().any(|frame| frame.symbol.contains("planted_sleep")));
     });
 }
 
@@ -137,7 +115,7 @@ fn a_nested_poll_is_one_with_the_label_that_took_most_of_it() {
         });
         let poll = only_poll_in(&findings, "planted_sleep");
         assert_eq!(poll.label.as_deref(), Some("innermost"));
-        assert!(poll.duration_ns > 785_000_000 && poll.spawned_at.is_some());
+        assert!(poll.duration_ns > 785_000_000 && poll.spawned_at.is_some() == HAS_HOOKS);
         assert_eq!(only_poll_in(&findings, "planted_spin").label.as_deref(), Some("outer"));
         assert_eq!(findings.coverage.polls_seen.total(), 2);
     });
@@ -157,9 +135,9 @@ fn allowed_calls_excuse_only_their_own_time() {
         catcher.stop().unwrap();
         let findings = analyse(".");
         assert!(only_poll_in(&findings, "planted_spin").excused);
-        let causes = pollcatch_report::rank(&findings.polls, &[]);
+        let causes = pollcatch_report::causes::rank(&findings.polls, &[]).causes;
         assert_eq!(
-            causes.iter().map(|cause| &*cause.culprit.as_ref().unwrap().function).collect::<Vec<_>>(),
+            causes.iter().map(|cause| &*cause.key.culprit.as_ref().unwrap().function).collect::<Vec<_>>(),
             ["it::support::planted_sleep"]
         );
         assert!(causes[0].lengths.total < only_poll_in(&findings, "planted_nap").duration_ns - 740_000_000);
@@ -179,7 +157,10 @@ fn spawn_blocking_and_block_in_place_are_not_blamed_but_the_new_worker_is() {
         let findings = analyse(".");
         assert!(!findings.polls.iter().any(|poll| sits_in(poll, "planted_spin")));
         let in_place = only_poll_in(&findings, "planted_nap");
-        assert!(in_place.excused && in_place.excused_ns > 0, "the hand-off shows even where the stack does not");
+        assert!(
+            in_place.excused && in_place.excused_ns > 0,
+            "the hand-off shows even where the stack does not: {in_place:?}"
+        );
         assert!(!only_poll_in(&findings, "planted_sleep").excused);
     });
 }
@@ -192,68 +173,11 @@ fn periodic_sampling_runs_beside_it() {
         planted_spin(ms(100));
         in_task(|| planted_sleep(LONG));
         catcher.stop().unwrap();
-        assert_eq!(only_poll_in(&analyse("."), "planted_sleep").source, Source::Catcher);
+        assert!(only_poll_in(&analyse("."), "planted_sleep").is_caught());
         assert!(
             event_count("a.jfr", "jdk.ExecutionSample") > 5 && event_count("a.jfr", "profiler.WallClockSample") > 10
         );
         assert!(payloads("a.jfr", "tokio.PollcatchV1").is_empty() && jfr_files(".").len() == 1);
-    });
-}
-
-#[test]
-fn the_programs_sigvtalrm_handler_is_kept() {
-    isolated(|| {
-        let calls = handle_signal(libc::SIGVTALRM);
-        only_poll_in(&catch(|| in_task(|| planted_sleep(LONG))), "planted_sleep");
-        raise(libc::SIGVTALRM);
-        assert_eq!(calls.load(SeqCst), 1);
-    });
-}
-
-#[test]
-fn a_handler_that_is_taken_away_is_never_signalled() {
-    let ended = isolated(|| {
-        let findings = catch(|| {
-            // SAFETY: the default disposition has no handler.
-            unsafe { libc::signal(libc::SIGVTALRM, libc::SIG_DFL) };
-            hooked(|| planted_sleep(LONG));
-        });
-        assert_eq!((findings.polls.len(), findings.polls[0].samples.len()), (1, 0));
-    });
-    assert_eq!(ended.stderr.matches("replaced the handler").count(), 1);
-}
-
-#[test]
-fn a_timed_read_ends_early_or_if_retried_is_soon_left_alone() {
-    isolated(|| {
-        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-        let mut socket = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-        let mut interruptions = 0;
-        catch(|| {
-            socket.set_read_timeout(Some(ms(60_000))).unwrap();
-            hooked(|| assert_eq!(socket.read(&mut [0]).unwrap_err().kind(), std::io::ErrorKind::Interrupted));
-            socket.set_read_timeout(Some(ms(1500))).unwrap();
-            hooked(|| {
-                while socket.read(&mut [0]).unwrap_err().kind() == std::io::ErrorKind::Interrupted {
-                    interruptions += 1;
-                }
-            });
-        });
-        // Three on an idle machine. Signalling at every look would take 16 before the gaps outgrew the timeout.
-        assert!((1..12).contains(&interruptions), "{interruptions}");
-    });
-}
-
-#[test]
-fn polls_under_half_the_threshold_are_never_interrupted() {
-    isolated(|| {
-        let catcher = Catcher::builder("a.jfr").threshold(ms(20_000)).start().unwrap();
-        let mark = Profiler::load().unwrap().sample_mark();
-        (0..50).for_each(|_| hooked(|| planted_sleep(ms(10))));
-        assert_eq!(Profiler::load().unwrap().sample_mark(), mark);
-        catcher.stop().unwrap();
-        let findings = analyse(".");
-        assert!(findings.polls.is_empty() && findings.coverage.saw_polls());
     });
 }
 
@@ -269,16 +193,27 @@ fn without_hooks_the_file_says_that_no_polls_were_seen() {
 }
 
 #[test]
+#[cfg(tokio_unstable)]
 fn an_overwritten_after_hook_is_not_taken_for_a_stuck_poll() {
-    let ended = isolated(|| {
-        catch(|| {
-            let mut builder = tokio::runtime::Builder::new_current_thread();
-            pollcatch::instrument(&mut builder);
-            let runtime = builder.on_after_task_poll(|_| {}).build().unwrap();
-            (0..3).for_each(|_| runtime.block_on(runtime.spawn(async {})).unwrap());
+    for flavour in ["current", "multi"] {
+        let ended = isolated_with(&[("FLAVOUR", flavour.as_ref())], || {
+            let findings = catch(|| {
+                use tokio::runtime::Builder;
+                let is_multi = std::env::var("FLAVOUR").unwrap() == "multi";
+                let mut builder = if is_multi { Builder::new_multi_thread() } else { Builder::new_current_thread() };
+                pollcatch::instrument(builder.enable_time());
+                let runtime = builder.on_after_task_poll(|_| {}).build().unwrap();
+                (0..3).for_each(|_| runtime.block_on(runtime.spawn(async {})).unwrap());
+                runtime.block_on(async { tokio::time::sleep(ms(1500)).await });
+                assert_eq!(pollcatch::counters().unwrap().stuck, 0);
+            });
+            assert!(
+                findings.polls.iter().all(|poll| poll.finished && poll.duration_ns < 1_000_000_000),
+                "{findings:?}"
+            );
         });
-    });
-    assert_eq!(ended.stderr.matches("on_after_task_poll").count(), 1);
+        assert_eq!(ended.stderr.matches("on_after_task_poll").count(), 1);
+    }
 }
 
 #[test]

@@ -20,7 +20,7 @@ fn a_hang_is_in_the_file_after_kill_9() {
     let findings = analyse(&ended.dir);
     assert!(only_poll_in(&findings, "planted_nap").finished);
     let hang = only_poll_in(&findings, "planted_sleep");
-    assert!(!hang.finished && hang.duration_ns >= 999_000_000 && hang.spawned_at.is_some());
+    assert!(!hang.finished && hang.duration_ns >= 999_000_000 && hang.spawned_at.is_some() == HAS_HOOKS);
 }
 
 #[test]
@@ -39,6 +39,11 @@ fn rotation_loses_no_poll_and_a_stuck_one_is_one_across_files() {
             (findings.polls.len(), findings.coverage.polls_seen.total(), findings.coverage.lost()),
             (101, 101, 0)
         );
+        for file in jfr_files(".") {
+            let alone = tempfile::tempdir().unwrap();
+            std::fs::copy(&file, alone.path().join("one.jfr")).unwrap();
+            assert_eq!(analyse(&alone).coverage.losses(), [""; 0], "{file:?} does not stand alone");
+        }
     });
 }
 
@@ -73,17 +78,17 @@ fn on_a_full_disk_the_service_is_told_and_recording_resumes() {
     static ERRORS: AtomicU32 = AtomicU32::new(0);
     static REPORTS: AtomicU32 = AtomicU32::new(0);
     isolated(|| {
-        let builder = Catcher::builder("a.jfr")
-            .on_error(|_| _ = ERRORS.fetch_add(1, SeqCst))
-            .on_long_poll(|_| _ = REPORTS.fetch_add(1, SeqCst));
+        let builder = Catcher::builder("a.jfr").on_error(|_| _ = ERRORS.fetch_add(1, SeqCst)).on_long_poll(|poll| {
+            _ = REPORTS.fetch_add(u32::from(poll.function().is_some_and(|name| name.ends_with("planted_nap"))), SeqCst)
+        });
         let catcher = builder.start().unwrap();
         limit_file_size(2000);
-        hooked(|| planted_nap(ms(20)));
+        hooked(|| planted_nap(LONG));
         assert!(catcher.flush().is_err());
         eventually("the reports, and a failed new file", || {
             ERRORS.load(SeqCst) == 1 && REPORTS.load(SeqCst) == 1 && catcher.counters().write_errors >= 4
         });
-        assert_eq!((catcher.counters().lost, jfr_files(".").len()), (1, 2));
+        assert_eq!((catcher.counters().lost, jfr_files(".").len()), (0, 2));
 
         limit_file_size(libc::RLIM_INFINITY);
         eventually("a new file", || catcher.flush().is_ok());
@@ -91,32 +96,87 @@ fn on_a_full_disk_the_service_is_told_and_recording_resumes() {
         assert!(catcher.stop().unwrap_err().to_string().contains("disk may be full"));
         let findings = analyse(".");
         only_poll_in(&findings, "planted_sleep");
-        assert_eq!((findings.coverage.lost(), findings.coverage.polls_seen.total()), (1, 2));
+        only_poll_in(&findings, "planted_nap");
+        assert_eq!((findings.coverage.lost(), findings.coverage.polls_seen.total()), (0, 2));
     });
 }
 
 #[test]
-fn a_live_file_that_is_deleted_is_told_of_and_replaced() {
-    let ended = isolated(|| {
-        let catcher = Catcher::builder("a.jfr").start().unwrap();
-        std::fs::remove_file("a.jfr").unwrap();
-        eventually("a new file", || jfr_files(".").len() == 1 && catcher.flush().is_ok());
-        hooked(|| planted_sleep(LONG));
-        assert!(catcher.stop().is_err());
-        only_poll_in(&analyse("."), "planted_sleep");
-    });
-    assert!(ended.stderr.contains("was deleted"), "{}", ended.stderr);
+fn a_live_file_that_is_deleted_moved_emptied_or_stopped_is_told_of_and_replaced() {
+    for (mishap, message) in
+        [("rm", "was deleted"), ("mv", "was moved"), ("copytruncate", "was truncated"), ("stop", "not running")]
+    {
+        let ended = isolated_with(&[("MISHAP", mishap.as_ref())], || {
+            let (catcher, mishap) = (Catcher::builder("a.jfr").start().unwrap(), std::env::var("MISHAP").unwrap());
+            let inode = |file: &std::fs::File| std::os::unix::fs::MetadataExt::ino(&file.metadata().unwrap());
+            let old = std::fs::File::options().write(true).open("a.jfr").unwrap();
+            match &*mishap {
+                "rm" => std::fs::remove_file("a.jfr").unwrap(),
+                "mv" => std::fs::rename("a.jfr", "a.jfr.1").unwrap(),
+                "stop" => drop(Profiler::load().unwrap().execute("stop").unwrap()),
+                _ => old.set_len(0).unwrap(),
+            }
+            hooked(|| planted_nap(LONG));
+            eventually("a new file", || {
+                std::fs::File::open("a.jfr").is_ok_and(|new| inode(&new) != inode(&old)) && catcher.flush().is_ok()
+            });
+            hooked(|| planted_sleep(LONG));
+            assert_eq!(catcher.stop().is_ok(), mishap == "mv");
+            let _ = std::fs::rename("a.jfr.1", "moved.jfr");
+            let findings = analyse(".");
+            assert!(["planted_nap", "planted_sleep"].iter().all(|function| only_poll_in(&findings, function).finished));
+        });
+        assert!(ended.stderr.contains(message), "{}", ended.stderr);
+    }
 }
 
 #[test]
-fn a_recording_that_is_stopped_from_outside_does_not_look_healthy() {
-    let ended = isolated(|| {
-        let catcher = Catcher::builder("a.jfr").start().unwrap();
-        Profiler::load().unwrap().execute("stop").unwrap();
-        hooked(|| planted_sleep(ms(20)));
-        assert!(catcher.stop().is_err());
+fn the_file_can_be_read_as_soon_as_the_start_returns() {
+    let ended = child(&[], || {
+        let _catcher = Catcher::builder("a.jfr").start().unwrap();
+        raise(libc::SIGINT);
     });
-    assert!(ended.stderr.contains("not reaching the file"), "{}", ended.stderr);
+    let coverage = analyse(&ended.dir).coverage;
+    assert_eq!((coverage.threshold_ns, coverage.processes.len()), (Some(10_000_000), 1));
+}
+
+#[test]
+fn processes_that_share_a_path_lose_nothing() {
+    let shared = tempfile::tempdir().unwrap();
+    let file = shared.path().join("a.jfr");
+    let run = || {
+        isolated_with(&[("SHARED_FILE", file.as_ref())], || {
+            let rotation = Rotation::new().every(ms(300));
+            let catcher = Catcher::builder(std::env::var("SHARED_FILE").unwrap()).rotation(rotation).start().unwrap();
+            (0..50).for_each(|_| hooked(|| planted_sleep(ms(30))));
+            catcher.stop().unwrap();
+        })
+    };
+    if std::env::var_os("TEST_CHILD").is_some() {
+        run();
+    }
+    let said: String = std::thread::scope(|scope| {
+        [(); 4].map(|()| scope.spawn(run)).map(|thread| thread.join().unwrap().stderr).concat()
+    });
+    let findings = analyse(&shared);
+    assert_eq!((findings.polls.len(), findings.coverage.processes.len(), findings.coverage.lost()), (200, 4, 0));
+    assert!(said.contains("another process is recording"), "{said}");
+}
+
+#[test]
+fn each_finished_file_reaches_the_callback_before_the_budget_deletes_it() {
+    isolated(|| {
+        std::fs::create_dir("kept").unwrap();
+        let keep = |file: &std::path::Path| {
+            std::thread::sleep(ms(150));
+            std::fs::copy(file, std::path::Path::new("kept").join(file.file_name().unwrap())).unwrap();
+        };
+        let rotation = Rotation::new().every(ms(100)).budget(64 << 10);
+        let catcher = Catcher::builder("a.jfr").rotation(rotation).on_file(keep).start().unwrap();
+        (0..30).for_each(|_| hooked(|| planted_sleep(ms(30))));
+        catcher.stop().unwrap();
+        eventually("the last file", || std::fs::exists("kept/a.jfr").unwrap() && analyse("kept").polls.len() == 30);
+    });
 }
 
 #[test]
@@ -134,6 +194,7 @@ fn under_contention_each_poll_is_recorded_or_counted_as_lost() {
         catcher.stop().unwrap();
         let findings = analyse(".");
         assert_eq!(findings.polls.len() as u64 + findings.coverage.lost(), 100);
+        assert!(findings.polls.len() >= 25, "{} were recorded", findings.polls.len());
     });
 }
 
@@ -159,7 +220,7 @@ fn threads_that_come_and_go_leave_nothing_behind() {
         catcher.flush().unwrap();
         let resident = resident_kib();
         threads(20_000);
-        assert!(resident_kib() < resident + 3000, "a slot for each would be 5,000 KiB");
+        assert!(resident_kib() < resident + 3000, "a slot for each would be over 10,000 KiB");
         assert_eq!(catcher.counters().polls, 20_500);
         catcher.stop().unwrap();
         eventually("our threads' end", || count_entries("/proc/self/task") == before);
@@ -184,6 +245,8 @@ fn ten_million_short_tasks_leave_memory_flat() {
         };
         let resident = thousands(100);
         assert!(thousands(9900) < resident + 5000);
-        assert_eq!(catcher.counters().polls, 10_000_000);
+        assert_eq!(catcher.counters().polls, if HAS_HOOKS { 10_000_000 } else { 0 });
+        catcher.stop().unwrap();
+        assert!(causes(&analyse(".")).iter().all(|cause| !cause.starts_with("it::")), "no function is blamed");
     });
 }

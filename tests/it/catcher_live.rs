@@ -55,6 +55,49 @@ fn a_stuck_poll_is_reported_while_stuck_and_when_it_ends() {
 }
 
 #[test]
+fn an_excused_poll_is_never_counted_as_stuck() {
+    isolated(|| {
+        let (catcher, reports) = listening(Catcher::builder("a.jfr"));
+        hooked(|| {
+            pollcatch::allow_blocking(|| {
+                planted_sleep(ms(1300));
+                catcher.flush().unwrap();
+                assert_eq!(catcher.counters().stuck, 0);
+            });
+        });
+        catcher.stop().unwrap();
+        assert!(reports.iter().count() == 0 && only_poll_in(&analyse("."), "planted_sleep").was_stuck);
+    });
+}
+
+#[test]
+fn a_poll_has_its_spans_and_only_the_chosen_fields() {
+    use tracing::Instrument;
+    use tracing_subscriber::prelude::*;
+    isolated(|| {
+        tracing_subscriber::registry().with(pollcatch::SpanLayer::new(["request_id", "late", "long"])).init();
+        let (catcher, reports) = listening(Catcher::builder("a.jfr"));
+        let request =
+            tracing::info_span!("request", request_id = "8f31", password = "secret", late = tracing::field::Empty);
+        request.record("late", 7);
+        let handler = async {
+            drop(tracing::info_span!("over").entered());
+            tracing::info_span!("query", long = "é".repeat(500)).in_scope(|| planted_sleep(LONG));
+        };
+        let runtime = runtime(1);
+        runtime.block_on(runtime.spawn(handler.instrument(request))).unwrap();
+        catcher.stop().unwrap();
+        let expected = ["request request_id=8f31 late=7".to_string(), format!("query long={}", "é".repeat(48))];
+        let report = reports.iter().find(|report| report.duration() > LONG / 2).unwrap();
+        assert_eq!((report.spans(), report.span_field("request_id")), (expected.to_vec(), Some("8f31")));
+        assert_eq!(
+            only_poll_in(&analyse("."), "planted_sleep").spans.iter().map(ToString::to_string).collect::<Vec<_>>(),
+            expected
+        );
+    });
+}
+
+#[test]
 fn an_idle_runtime_stays_silent() {
     let ended = isolated(|| {
         let (catcher, reports) = listening(Catcher::builder("a.jfr"));
@@ -113,10 +156,14 @@ fn tracing_gets_long_polls_and_profiled_futures() {
     });
     for expected in [
         "WARN pollcatch: poll of",
-        "function=\"it::support::planted_sleep\"",
+        "function=\"it::support::planted_sleep\" file=\"tests/it/support.rs\" line=",
+        "waited_on=\"sleep\"",
         "INFO pollcatch::future: profiled: Completed after 1 polls",
     ] {
         assert!(ended.stderr.contains(expected), "{}", ended.stderr);
     }
-    assert!(!ended.stderr.contains('\x1b'));
+    assert!(
+        !ended.stderr.contains('\x1b') && ended.stderr.lines().all(|line| line.contains(" pollcatch")),
+        "one line each"
+    );
 }

@@ -116,3 +116,64 @@ fn the_jdk_prints_the_bytes_that_we_emitted() {
     let shown: Vec<Vec<u8>> = printed["recording"]["events"].as_array().unwrap().iter().map(latin1).collect();
     assert_eq!(shown, [Vec::from_iter(0..=255), payloads(&file, "tokio.PollcatchV1").remove(0)]);
 }
+
+struct Query<'a> {
+    table: &'a str,
+    rows: u16,
+}
+
+impl asprof::Payload for Query<'_> {
+    fn encode(&self, out: &mut impl std::io::Write) -> std::io::Result<()> {
+        self.table.encode(out).and_then(|()| self.rows.encode(out))
+    }
+}
+
+#[test]
+fn a_static_event_takes_payloads_that_borrow_and_needs_no_profiler() {
+    static QUERY: asprof::Event<Query<'static>> = asprof::Event::new("app.QueryV1");
+    static NOTE: asprof::Event<str> = asprof::Event::new("app.NoteV1");
+    static BYTES: asprof::Event = asprof::Event::new("app.BytesV1");
+    static PAIR: asprof::Event<[i16; 2]> = asprof::Event::new("app.PairV1");
+    let ended = isolated(|| {
+        let table = String::from("users");
+        QUERY.record(&Query { table: &table, rows: 9 });
+        assert!(!asprof::is_recording());
+        let recording = asprof::Profiler::load().unwrap().start(&asprof::Config::new("a.jfr").events_only()).unwrap();
+        assert!(asprof::is_recording());
+        QUERY.record(&Query { table: &table, rows: 1 });
+        QUERY.span(Query { table: &table, rows: 0 }).rows = 2;
+        drop((
+            NOTE.span(&*table),
+            NOTE.span(table.clone()),
+            BYTES.span(table.as_bytes()),
+            BYTES.span(vec![7]),
+            BYTES.span([8]),
+        ));
+        PAIR.emit(&[1, -1]).unwrap();
+        planted_spin(ms(50));
+        recording.stop().unwrap();
+        assert!(!asprof::is_recording() && event_count("a.jfr", "jdk.ExecutionSample") == 0);
+        assert_eq!(payloads("a.jfr", "app.QueryV1"), [b"users\x01\0", b"users\x02\0"]);
+        assert_eq!(payloads("a.jfr", "app.NoteV1"), [b"users"; 2]);
+        assert_eq!(payloads("a.jfr", "app.BytesV1"), [&b"users"[..], &[7], &[8]]);
+        assert_eq!(payloads("a.jfr", "app.PairV1"), [[1, 0, 255, 255]]);
+    });
+    assert_eq!(ended.stderr, "");
+}
+
+#[test]
+fn an_error_keeps_its_cause_and_a_recording_hands_over_each_file() {
+    isolated(|| {
+        let profiler = asprof::Profiler::load().unwrap();
+        let error = profiler.start(&asprof::Config::new("missing/a.jfr")).unwrap_err();
+        let cause = std::error::Error::source(&error).and_then(|cause| cause.downcast_ref::<std::io::Error>());
+        assert_eq!(cause.unwrap().kind(), std::io::ErrorKind::NotFound);
+
+        let (send, files) = std::sync::mpsc::channel();
+        let config = asprof::Config::new("a.jfr").rotate(asprof::Rotation::new().every(ms(100)));
+        let recording = profiler.start(&config.on_file(move |file| send.send(chunks(file, |_| {})).unwrap())).unwrap();
+        eventually("two rotations", || jfr_files(".").len() > 2);
+        recording.stop().unwrap();
+        assert_eq!(files.try_iter().collect::<Vec<_>>(), vec![1; jfr_files(".").len()]);
+    });
+}

@@ -21,10 +21,11 @@ fn end_to_end_a_sampled_poll_has_its_true_length_on_either_clock() {
             let mut outer = ms(0);
             let findings = sample_while(clock, || {
                 let (runtime, start) = (runtime(2), Instant::now());
-                runtime.block_on(runtime.spawn(async { planted_sleep(LONG) })).unwrap();
+                // Without a `Catcher`, only hooks and wrappers see a poll.
+                runtime.block_on(runtime.spawn(async { planted_sleep(LONG) }.catch_polls(""))).unwrap();
                 outer = start.elapsed();
                 for _ in 0..4 {
-                    runtime.block_on(runtime.spawn(async { planted_spin(ms(100)) })).unwrap();
+                    runtime.block_on(runtime.spawn(async { planted_spin(ms(100)) }.catch_polls(""))).unwrap();
                 }
             });
             let length = only_poll_in(&findings, "planted_sleep").duration_ns as f64 / 1e9;

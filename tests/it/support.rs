@@ -49,6 +49,8 @@ pub fn child<F: FnOnce()>(env: &[(&str, &OsStr)], body: F) -> Ended {
         .args(words)
         .args([path.trim_end_matches("::{{closure}}"), "--exact", "--nocapture", "--include-ignored", "--quiet"])
         .env("TEST_CHILD", "1")
+        // Cargo puts build folders there, which would hide a search that fails.
+        .env_remove("LD_LIBRARY_PATH")
         .envs(env.iter().copied())
         .current_dir(&dir)
         .stdout(File::create(log("out")).unwrap())
@@ -149,7 +151,7 @@ pub fn analyse(dir: impl AsRef<Path>) -> Findings {
 }
 
 pub fn sits_in(poll: &Poll, function: &str) -> bool {
-    poll.samples.iter().any(|sample| sample.stack.iter().any(|frame| frame.symbol().contains(function)))
+    poll.samples.iter().any(|sample| sample.stack.iter().any(|frame| frame.symbol.contains(function)))
 }
 
 /// The one poll with this function in its stack. A busy machine makes other polls long, so tests never count them all.
@@ -157,13 +159,13 @@ pub fn sits_in(poll: &Poll, function: &str) -> bool {
 pub fn only_poll_in<'a>(findings: &'a Findings, function: &str) -> &'a Poll {
     let polls: Vec<&Poll> = findings.polls.iter().filter(|poll| sits_in(poll, function)).collect();
     let describe = |poll: &Poll| {
-        let culprit = |stack: &asprof_jfr::Stack| {
+        let culprit = |stack: &pollcatch_report::Stack| {
             pollcatch_report::symbols::culprit(stack, &[]).map(|(_, culprit)| culprit.function)
         };
         format!(
             "{} ns: {:?}",
             poll.duration_ns,
-            poll.stacks().into_iter().map(|(stack, nanos)| (culprit(stack), nanos)).collect::<Vec<_>>()
+            poll.blame().stacks().into_iter().map(|(stack, nanos)| (culprit(&stack), nanos)).collect::<Vec<_>>()
         )
     };
     assert_eq!(
@@ -226,6 +228,27 @@ pub fn runtime(workers: usize) -> tokio::runtime::Runtime {
     builder.build().unwrap()
 }
 
+pub fn in_task<T: Send + 'static>(task: impl FnOnce() -> T + Send + 'static) -> T {
+    let runtime = runtime(2);
+    runtime.block_on(runtime.spawn(async { task() })).unwrap()
+}
+
+/// Runs `work` under a `Catcher` at its defaults.
+pub fn catch(work: impl FnOnce()) -> Findings {
+    let catcher = pollcatch::Catcher::builder("a.jfr").start().unwrap();
+    work();
+    catcher.stop().unwrap();
+    analyse(".")
+}
+
+/// The function of each cause, the heaviest first.
+pub fn causes(findings: &Findings) -> Vec<String> {
+    pollcatch_report::causes::rank(&findings.polls, &[]).causes.iter().map(|cause| cause.key.title()).collect()
+}
+
+/// Whether Tokio's poll hooks are compiled in.
+pub const HAS_HOOKS: bool = cfg!(tokio_unstable);
+
 pub fn thread_id() -> u64 {
     // SAFETY: it has no preconditions.
     unsafe { libc::gettid() as u64 }
@@ -235,11 +258,10 @@ pub fn count_entries(dir: &str) -> usize {
     fs::read_dir(dir).unwrap().count()
 }
 
-/// Makes writes past this size fail, as on a full disk.
+/// Makes writes past this size fail, as on a full disk. SIGXFSZ is left to kill the process, as it does by default.
 pub fn limit_file_size(bytes: u64) {
-    // SAFETY: the limit is a valid value, and ignoring SIGXFSZ needs no handler.
+    // SAFETY: the limit is a valid value.
     unsafe {
-        libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
         assert_eq!(
             libc::setrlimit(libc::RLIMIT_FSIZE, &libc::rlimit { rlim_cur: bytes, rlim_max: libc::RLIM_INFINITY }),
             0
@@ -275,5 +297,17 @@ pub fn in_forked_child(body: impl FnOnce() -> i32) -> i32 {
         eventually("the forked child's exit", || libc::waitpid(pid, &mut status, libc::WNOHANG) == pid);
         assert!(libc::WIFEXITED(status), "the forked child died of signal {}", libc::WTERMSIG(status));
         libc::WEXITSTATUS(status)
+    }
+}
+
+pub fn pin_to_one_cpu() {
+    // SAFETY: a zeroed set is valid, and the calls get its size.
+    unsafe {
+        let mut one_cpu: libc::cpu_set_t = std::mem::zeroed();
+        libc::CPU_SET(libc::sched_getcpu() as usize, &mut one_cpu);
+        assert_eq!(
+            [0, libc::getpid()].map(|thread| libc::sched_setaffinity(thread, size_of_val(&one_cpu), &one_cpu)),
+            [0; 2]
+        );
     }
 }

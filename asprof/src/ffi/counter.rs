@@ -80,19 +80,24 @@ fn mark(raw: u64) -> Option<SampleMark> {
     CACHE.try_with(|cache| SampleMark(raw.wrapping_sub(cache.offset.get()))).ok()
 }
 
-/// The thread's mark, if that takes no call into the library.
-#[inline(always)]
-pub fn cached_sample_mark() -> Option<SampleMark> {
-    mark(cached_counter()?)
+impl SampleMark {
+    /// This thread's mark, as [`Profiler::sample_mark`](crate::Profiler::sample_mark) gives it. It never loads the
+    /// library, and is `None` without it. After a thread's first call, it reads only that thread's own memory.
+    ///
+    /// ```
+    /// asprof::Profiler::load()?;
+    /// let before = asprof::SampleMark::current();
+    /// let was_sampled = asprof::SampleMark::current() != before;
+    /// # assert!(before.is_some() && !was_sampled);
+    /// # Ok::<(), asprof::Error>(())
+    /// ```
+    #[inline(always)]
+    pub fn current() -> Option<SampleMark> {
+        mark(Library::current()?.raw_counter()?)
+    }
 }
 
 impl Library {
-    /// See [`Profiler::sample_mark`](crate::Profiler::sample_mark).
-    #[inline]
-    pub fn sample_mark(self) -> Option<SampleMark> {
-        mark(self.raw_counter()?)
-    }
-
     #[inline]
     fn raw_counter(self) -> Option<u64> {
         cached_counter().or_else(|| self.refill_cache())

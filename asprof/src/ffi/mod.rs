@@ -4,18 +4,25 @@ mod counter;
 #[cfg_attr(not(target_os = "linux"), path = "os_unsupported.rs")]
 pub(crate) mod os;
 
+pub use counter::SampleMark;
 pub(crate) use counter::restart_counters;
-pub use counter::{SampleMark, cached_sample_mark};
 
 use crate::error::UPGRADE;
-use crate::session::Session;
-use crate::{Error, ErrorKind, MAX_EVENT_LEN, Profiler};
+use crate::{Error, ErrorKind};
 use std::ffi::{CStr, CString, c_char};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+/// The most bytes in a custom event.
+pub const MAX_EVENT_LEN: usize = asprof_sys::ASPROF_MAX_JFR_EVENT_LENGTH as usize;
+
+#[cold]
+pub(crate) fn too_long() -> Error {
+    Error::invalid("an event holds at most 2048 bytes, of which a span takes 8; shorten or split the payload")
+}
+
 /// Proof that the library is mapped. It may not be initialised, which counters and events do not need.
 #[derive(Clone, Copy, Debug)]
-pub struct Library(&'static asprof_sys::Library);
+pub(crate) struct Library(&'static asprof_sys::Library);
 
 /// What the command under way has written. The writer callback has no user data to carry it.
 static OUTPUT: Mutex<Vec<u8>> = Mutex::new(Vec::new());
@@ -33,20 +40,26 @@ unsafe extern "C" fn collect_output(bytes: *const c_char, len: usize) {
 
 impl Library {
     pub(crate) fn load() -> Result<Library, Error> {
-        let library = asprof_sys::load().map_err(|error| Error::new(ErrorKind::NotLoaded, error.to_string()))?;
+        let library =
+            asprof_sys::load().map_err(|error| Error::new(ErrorKind::NotLoaded, error.to_string()).caused_by(error))?;
         counter::prepare();
         Ok(Library(library))
     }
 
     /// The library, if it was loaded or was mapped before the first call.
     #[inline]
-    pub fn current() -> Option<Library> {
+    pub(crate) fn current() -> Option<Library> {
         asprof_sys::current().map(Library)
+    }
+
+    /// Whether the signal has no handler but the library's.
+    pub(crate) fn may_take(self, signal: i32) -> bool {
+        os::is_signal_free(self.0.execute as usize, signal)
     }
 
     /// Some commands crash the library. Callers pass only what `Options` and `Command` have checked, or what the
     /// caller of `execute_unchecked` vouches for.
-    pub(crate) fn execute(self, _commands: &asprof_sys::Guard, command: &str) -> Result<String, Error> {
+    pub(crate) fn execute(self, _commands: &asprof_sys::CommandLock, command: &str) -> Result<String, Error> {
         let command = CString::new(command).map_err(|_| Error::invalid("a command cannot hold a NUL byte"))?;
         // SAFETY: the guard serialises commands, this one is a checked C string, and the callback only copies.
         let status = unsafe { (self.0.execute)(command.as_ptr(), Some(collect_output)) };
@@ -59,7 +72,7 @@ impl Library {
         let (Some(register), Some(_)) = (self.0.register_jfr_event, self.0.emit_jfr_event) else {
             return Err(no_user_events());
         };
-        let _registry = asprof_sys::lock_registry()?;
+        let _registry = asprof_sys::RegistryLock::take()?;
         // SAFETY: the name is a C string, which the library copies. The guard keeps exit from freeing its table.
         match unsafe { register(name.as_ptr()) } {
             ..0 => Err(Error::new(ErrorKind::Library, format!("async-profiler could not register the event {name:?}"))),
@@ -70,7 +83,7 @@ impl Library {
     #[inline]
     pub(crate) fn emit(self, key: i32, data: &[u8]) -> Result<(), Error> {
         if data.len() > MAX_EVENT_LEN {
-            return Err(crate::event::too_long());
+            return Err(too_long());
         }
         if asprof_sys::closed() == Some(asprof_sys::Closed::Forked) {
             return Err(asprof_sys::Closed::Forked.into());
@@ -96,19 +109,4 @@ impl Library {
 #[cold]
 fn no_user_events() -> Error {
     Error::new(ErrorKind::Unsupported, format!("user events need async-profiler 4.1 or newer; {UPGRADE}"))
-}
-
-impl Profiler {
-    /// Passes a command to the library unchecked, and returns its output.
-    ///
-    /// Logs go to stderr unless the command says otherwise. A recording started here is not checked for failed
-    /// writes, and its descriptor is inherited by child programs.
-    ///
-    /// # Safety
-    ///
-    /// The command must not crash the loaded version of the library. Among those that do are `jfrsync`, `include`
-    /// with no value, a `signal` that cannot be caught, and `begin` or `end` on code that is running.
-    pub unsafe fn execute_unchecked(&self, command: &str) -> Result<String, Error> {
-        Session::open(*self)?.run_foreign(command)
-    }
 }

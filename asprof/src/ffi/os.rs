@@ -1,6 +1,5 @@
 //! Linux calls: signals, descriptors and thread exit.
 
-use super::Library;
 use std::ffi::{CStr, c_int, c_void};
 use std::fs::{self, File, OpenOptions};
 use std::io;
@@ -11,7 +10,7 @@ use std::path::Path;
 use std::ptr;
 use std::sync::OnceLock;
 
-pub(crate) use asprof_sys::{recording_started, recording_stopped};
+pub(crate) use asprof_sys::{failed_writes, lend_sigtrap, recovers_from_faults, without_signals};
 pub(crate) use libc::{SIGPROF, SIGVTALRM};
 
 /// A pthread key whose only use is its destructor.
@@ -71,12 +70,12 @@ fn object_at(address: usize) -> Option<*mut c_void> {
     }
 }
 
-/// Whether the signal has no handler but the library's.
-pub(crate) fn is_signal_free(library: Library, signal: i32) -> bool {
+/// Whether the signal has no handler but that of the library, which has code at this address.
+pub(crate) fn is_signal_free(library_code: usize, signal: i32) -> bool {
     match handler(signal) {
         None => false,
         Some(libc::SIG_DFL | libc::SIG_IGN) => true,
-        Some(address) => object_at(address) == object_at(library.0.execute as usize),
+        Some(address) => object_at(address) == object_at(library_code),
     }
 }
 
@@ -141,8 +140,21 @@ pub(crate) fn other_descriptors(file: &File) -> Vec<i32> {
         .collect()
 }
 
-pub(crate) fn is_same_file(a: &File, b: &File) -> bool {
-    matches!((a.metadata(), b.metadata()), (Ok(a), Ok(b)) if (a.dev(), a.ino()) == (b.dev(), b.ino()))
+/// Takes the file's advisory lock without waiting. A file system that has none grants it.
+pub(crate) fn try_lock(file: &File) -> bool {
+    // SAFETY: `flock` touches no memory.
+    let locked = unsafe { libc::flock(file.as_raw_fd(), libc::LOCK_EX | libc::LOCK_NB) == 0 };
+    locked || io::Error::last_os_error().kind() != io::ErrorKind::WouldBlock
+}
+
+/// Closing is not enough while a child that is about to run another program shares the descriptor.
+pub(crate) fn unlock(file: &File) {
+    // SAFETY: `flock` touches no memory.
+    unsafe { libc::flock(file.as_raw_fd(), libc::LOCK_UN) };
+}
+
+pub(crate) fn is_same_file(a: io::Result<fs::Metadata>, b: &File) -> bool {
+    matches!((a, b.metadata()), (Ok(a), Ok(b)) if (a.dev(), a.ino()) == (b.dev(), b.ino()))
 }
 
 pub(crate) fn is_linked(file: &File) -> bool {
@@ -171,8 +183,8 @@ pub(crate) fn is_any_thread_awake(name: &str) -> bool {
     threads.filter_map(|thread| fs::read_to_string(thread.path().join("stat")).ok()).any(is_awake)
 }
 
-/// Keeps the descriptor from child programs. Returns whether they would have inherited it.
-pub(crate) fn close_on_exec(fd: i32) -> bool {
-    // SAFETY: these calls change only a flag, and fail on a descriptor that is not open.
-    unsafe { libc::fcntl(fd, libc::F_GETFD) == 0 && libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC) == 0 }
+/// Keeps the descriptor from child programs.
+pub(crate) fn close_on_exec(fd: i32) {
+    // SAFETY: the call changes only a flag, and fails on a descriptor that is not open.
+    unsafe { libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC) };
 }

@@ -1,6 +1,5 @@
 //! The names of `os.rs`, for targets without the library. No `Library` can exist there, so none is reached.
 
-use super::Library;
 use std::ffi::c_void;
 use std::fs::File;
 use std::io;
@@ -23,15 +22,31 @@ impl ThreadExitKey {
     }
 }
 
-pub(crate) fn recording_started(_: &asprof_sys::Guard, _: Option<i32>) {}
+pub(crate) fn failed_writes() -> u64 {
+    0
+}
 
-pub(crate) fn recording_stopped(_: &asprof_sys::Guard) {}
+pub(crate) fn lend_sigtrap() {}
+
+pub(crate) fn recovers_from_faults() -> bool {
+    false
+}
+
+pub(crate) fn without_signals<T>(work: impl FnOnce() -> T) -> T {
+    work()
+}
+
+pub(crate) fn try_lock(_: &File) -> bool {
+    false
+}
+
+pub(crate) fn unlock(_: &File) {}
 
 pub(crate) fn usable_signals() -> Vec<i32> {
     Vec::new()
 }
 
-pub(crate) fn is_signal_free(_: Library, _: i32) -> bool {
+pub(crate) fn is_signal_free(_: usize, _: i32) -> bool {
     false
 }
 
@@ -59,13 +74,11 @@ pub(crate) fn other_descriptors(_: &File) -> Vec<i32> {
     Vec::new()
 }
 
-pub(crate) fn is_same_file(_: &File, _: &File) -> bool {
+pub(crate) fn is_same_file(_: io::Result<std::fs::Metadata>, _: &File) -> bool {
     false
 }
 
-pub(crate) fn close_on_exec(_: i32) -> bool {
-    false
-}
+pub(crate) fn close_on_exec(_: i32) {}
 
 pub(crate) fn is_linked(_: &File) -> bool {
     false

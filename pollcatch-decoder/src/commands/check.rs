@@ -1,68 +1,143 @@
 //! `check`: a gate for CI. It passes only on a recording that could have shown a failure.
 
-use super::{Polls, report};
-use crate::cli::Inputs;
+use super::diff::side;
 use crate::filter::Filter;
-use crate::input;
-use crate::output::{self, counted};
+use crate::model::{Change, Diff, Report};
+use crate::polls::Reading;
+use crate::sources::Inputs;
+use crate::{input, output, terminal};
 use anyhow::{Result, bail};
-use pollcatch_report::text::{Nanos, parse_duration};
-use pollcatch_report::{Activity, Options, rank};
+use pollcatch_report::causes::Ranking;
+use pollcatch_report::text::{Nanos, counted, parse_duration, printable};
+use serde::Serialize;
+use std::io::{self, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
 #[derive(Debug, clap::Args)]
 pub struct Arguments {
-    /// Fail on a poll of this length or more
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
-    max: Duration,
+    /// Fail on a poll of this length or more; with --baseline, the recording's threshold by default
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, required_unless_present = "baseline")]
+    max: Option<Duration>,
     /// Do not count time inside this function or module; may be repeated
     #[arg(long, value_name = "FUNCTION")]
     allow: Vec<String>,
-    /// Do not fail on a poll that was long only because the machine was busy
+    /// Do not count time in which a poll lacked a CPU: waiting for a core, throttled or paused
     #[arg(long)]
     allow_descheduled: bool,
+    /// Fail only on a cause that is new since this recording, or clearly worse
+    #[arg(long, value_name = "OLD")]
+    baseline: Option<PathBuf>,
+    /// Accept a recording that covers only part of the program, or of which a part is unreadable
+    #[arg(long)]
+    partial: bool,
+    /// Count this crate as the program's own; may be repeated
+    #[arg(long, value_name = "CRATE")]
+    own: Vec<String>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
     #[command(flatten)]
     inputs: Inputs,
     #[command(flatten)]
     filter: Filter,
 }
 
-pub fn run(arguments: Arguments) -> Result<ExitCode> {
-    let max_ns = input::nanos(arguments.max);
-    let mut polls =
-        Polls::read(&arguments.inputs, &arguments.filter, Options { min_ns: max_ns, ..Options::default() })?;
-    polls.findings.polls.retain(|poll| {
-        let forgiven = poll.excused || (arguments.allow_descheduled && poll.activity == Activity::Descheduled);
-        !forgiven && poll.blamed_ns().saturating_sub(poll.time_inside(&arguments.allow)) >= max_ns
-    });
-    polls.findings.polls.iter_mut().for_each(|poll| poll.hide_stacks_inside(&arguments.allow));
-    let (failures, max) = (polls.findings.polls.len(), Nanos(max_ns));
-    if failures > 0 {
-        let printed = output::print_styled(|out| {
-            writeln!(out, "FAILED: {} took {max} or more.", counted(failures, "poll"))?;
-            report::write_causes(out, &polls, &rank(&polls.findings.polls, &[]), usize::MAX)
-        });
-        // The verdict must outlast a closed pipe.
-        return printed
-            .or_else(|error| if output::is_closed_pipe(&error) { Ok(()) } else { Err(error) })
-            .map(|()| ExitCode::from(3));
-    }
-    if let Some(doubt) = doubt(&polls, &arguments.filter, max_ns) {
-        bail!("the recording cannot vouch that no poll took {max}: {doubt}");
-    }
-    output::print(|out| {
-        writeln!(out, "ok: no poll is to blame for {max} or more.")?;
-        if polls.left_out > 0 {
-            writeln!(out, "The filters left out {} of that length.", counted(polls.left_out, "poll"))?;
-        }
-        polls.findings.coverage.summary().iter().try_for_each(|line| writeln!(out, "{line}"))
-    })?;
-    Ok(ExitCode::SUCCESS)
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Outcome {
+    Passed,
+    Failed,
+    /// The recording cannot vouch for a pass.
+    Error,
 }
 
-fn doubt(polls: &Polls, filter: &Filter, max_ns: u64) -> Option<String> {
-    let coverage = &polls.findings.coverage;
+#[derive(Serialize)]
+struct Checked {
+    result: Outcome,
+    message: String,
+    max_ns: u64,
+    left_out: u64,
+    baseline: Option<Diff>,
+    /// Of the polls that fail.
+    #[serde(flatten)]
+    report: Report,
+}
+
+pub fn run(arguments: Arguments) -> Result<ExitCode> {
+    let read = |inputs: &Inputs, filter: &Filter| {
+        let mut ranking = Ranking::new(&arguments.own);
+        (ranking.limit_ns, ranking.allow) = (arguments.max.map(input::nanos), arguments.allow.clone());
+        ranking.forgives_starvation = arguments.allow_descheduled;
+        side(inputs, filter, ranking)
+    };
+    let mut new = read(&arguments.inputs, &arguments.filter)?;
+    let max_ns = arguments.max.map(input::nanos).or(new.reading.coverage.threshold_ns).unwrap_or(0);
+    let old = arguments
+        .baseline
+        .as_ref()
+        .map(|old| read(&Inputs::one(old, &arguments.inputs.debug), &arguments.filter.timeless()));
+    let baseline = old.transpose()?.map(|old| Diff::new(&old, &new, &arguments.own));
+    if let Some(diff) = &baseline {
+        let fails = |id: String| {
+            diff.causes.iter().any(|cause| cause.id == id && [Change::New, Change::Worse].contains(&cause.change))
+        };
+        new.summary.causes.retain(|cause| fails(cause.key.id()));
+    }
+    if arguments.allow_descheduled || baseline.is_some() {
+        new.summary.starvation = Default::default();
+    }
+    let (report, max) = (Report::new(&new.reading, &new.summary, &arguments.own, Vec::new()), Nanos(max_ns));
+    let failure = match &baseline {
+        Some(_) => (!report.causes.is_empty())
+            .then(|| format!("new or worse than in the baseline: {}", counted(report.causes.len() as u64, "cause"))),
+        None => (report.long_polls > 0).then(|| format!("{} took {max} or more", counted(report.long_polls, "poll"))),
+    };
+    let (result, message) = match (failure, doubt(&new.reading, &arguments, max_ns)) {
+        (Some(failure), _) => (Outcome::Failed, format!("FAILED: {failure}.")),
+        (None, Some(doubt)) => (Outcome::Error, format!("the recording cannot vouch that no poll took {max}: {doubt}")),
+        (None, None) if baseline.is_some() => {
+            (Outcome::Passed, "ok: no cause is new or worse than in the baseline.".into())
+        }
+        (None, None) if report.alerts.is_empty() => {
+            (Outcome::Passed, format!("ok: no poll is to blame for {max} or more."))
+        }
+        (None, None) => (Outcome::Passed, format!("ok, as far as it was seen: no poll is to blame for {max} or more.")),
+    };
+    let checked = Checked { result, message, max_ns, left_out: new.reading.left_out, baseline, report };
+    let printed = match arguments.json {
+        true => output::print(|out| output::json_line(out, &checked)),
+        false => output::print_styled(|out| write_text(out, &checked)),
+    };
+    // The verdict must outlast a closed pipe.
+    printed.or_else(|error| if output::is_closed_pipe(&error) { Ok(()) } else { Err(error) })?;
+    match result {
+        Outcome::Passed => Ok(ExitCode::SUCCESS),
+        Outcome::Failed => Ok(ExitCode::from(3)),
+        Outcome::Error => bail!("{}", checked.message),
+    }
+}
+
+fn write_text(out: &mut dyn Write, checked: &Checked) -> io::Result<()> {
+    if checked.result == Outcome::Error {
+        return Ok(());
+    }
+    writeln!(out, "{}", checked.message)?;
+    if checked.result == Outcome::Failed {
+        checked.baseline.iter().try_for_each(|diff| terminal::write_diff(out, diff))?;
+        return terminal::write_findings(out, &checked.report, usize::MAX);
+    }
+    if checked.left_out > 0 {
+        writeln!(out, "The filters left out {} of that length.", counted(checked.left_out, "poll"))?;
+    }
+    checked.report.coverage.summary.iter().try_for_each(|line| writeln!(out, "{}", printable(line)))
+}
+
+fn doubt(reading: &Reading, arguments: &Arguments, max_ns: u64) -> Option<String> {
+    let coverage = &reading.coverage;
+    let unreadable = reading.gaps.damaged.then(|| "part of the input could not be read; see the warnings.".to_string());
+    let partial = unreadable.or(coverage.blind_spots().pop()).filter(|_| !arguments.partial);
     match coverage.threshold_ns {
         _ if !coverage.saw_polls() => coverage.summary().pop(),
         _ if !coverage.caught_any() => {
@@ -76,10 +151,11 @@ fn doubt(polls: &Polls, filter: &Filter, max_ns: u64) -> Option<String> {
             "{} of it was recorded without a `Catcher`; leave out those files",
             Nanos(coverage.uncaught_ns)
         )),
-        _ if coverage.period.is_some_and(|period| !filter.keeps_time(period)) => {
+        _ if coverage.period.is_some_and(|period| !arguments.filter.keeps_time(period)) => {
             Some("none of it lies between --since and --until; `report` shows its period".into())
         }
-        _ if polls.gaps.damaged => Some("part of the input could not be read; see the warnings".into()),
-        _ => coverage.losses().pop(),
+        _ => (reading.unmatched.clone())
+            .or(partial.map(|partial| format!("{partial} --partial accepts that")))
+            .or(coverage.losses().pop()),
     }
 }

@@ -1,14 +1,15 @@
 //! `futures`: profiled futures, by label.
 
-use crate::cli::Inputs;
 use crate::filter::Filter;
 use crate::input;
-use crate::output::{self, counted};
+use crate::output;
+use crate::sources::Inputs;
 use anstyle::Style;
 use anyhow::Result;
-use pollcatch_report::text::{Nanos, printable};
+use pollcatch_report::text::{Nanos, counted, printable};
 use pollcatch_report::{FutureRow, FutureTable, Percentiles, symbols};
-use serde_json::{Value, json};
+use serde::Serialize;
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 const HEADING: Style = Style::new().bold();
@@ -36,7 +37,9 @@ pub fn run(Arguments { json, stacks, inputs, filter }: Arguments) -> Result<()> 
             filter.keeps((unix_ns, unix_ns), thread, name(thread), Some(label))
         })?)
     })?;
-    let (rows, lost) = table.finish();
+    let mut debug = symbols::DebugFiles::new(&inputs.debug);
+    let (rows, lost) = table.finish(|poll| debug.name_frames(poll));
+    debug.problems().iter().for_each(|problem| output::say("warning", problem));
     if lost > 0 {
         output::say("warning", &format!("the events of {lost} futures were lost, during a flush or under contention"));
     }
@@ -72,7 +75,9 @@ fn write_row(out: &mut dyn Write, row: &FutureRow, stacks: usize) -> io::Result<
     let mut folded: Vec<(Vec<String>, u64)> = row
         .stacks
         .iter()
-        .map(|(stack, count)| (symbols::folded(stack, symbols::culprit(stack, &[]).map(|(place, _)| place)), *count))
+        .map(|(stack, count)| {
+            (symbols::folded(stack, symbols::culprit(stack, &[]).map(|(place, _)| place), &[]), *count)
+        })
         .collect();
     folded.sort_unstable();
     let mut merged: Vec<(&[String], u64)> = folded
@@ -81,22 +86,57 @@ fn write_row(out: &mut dyn Write, row: &FutureRow, stacks: usize) -> io::Result<
         .collect();
     merged.sort_by_key(|&(_, count)| std::cmp::Reverse(count));
     for (lines, count) in merged.into_iter().take(stacks) {
-        writeln!(out, "  {} inside its polls:", counted(count as usize, "sample"))?;
+        writeln!(out, "  {} inside its polls:", counted(count, "sample"))?;
         lines.iter().try_for_each(|line| writeln!(out, "    {}", printable(line)))?;
     }
     writeln!(out)
 }
 
-fn to_json(row: &FutureRow) -> Value {
-    let spread =
-        |values: &Percentiles| json!({"p50": values.p50, "p99": values.p99, "max": values.max, "sum": values.total});
+#[derive(Serialize)]
+struct Spread {
+    p50: u64,
+    p99: u64,
+    max: u64,
+    sum: u64,
+}
+
+#[derive(Serialize)]
+struct Sampled {
+    count: u64,
+    frames: Vec<String>,
+    lines: Vec<Option<String>>,
+}
+
+#[derive(Serialize)]
+struct RowJson<'a> {
+    label: &'a str,
+    completed: u64,
+    cancelled: u64,
+    panicked: u64,
+    polls: Option<Spread>,
+    /// Each time, as `NAME_ns`.
+    #[serde(flatten)]
+    times: BTreeMap<String, Option<Spread>>,
+    probes: BTreeMap<&'a str, Spread>,
+    samples: Vec<Sampled>,
+}
+
+fn to_json(row: &FutureRow) -> RowJson<'_> {
+    let spread = |values: &Percentiles| Spread { p50: values.p50, p99: values.p99, max: values.max, sum: values.total };
+    let sampled = |(stack, count): &(_, u64)| Sampled {
+        count: *count,
+        frames: output::frames(stack),
+        lines: output::lines(stack),
+    };
     let [completed, cancelled, panicked] = row.outcomes;
-    let mut object = json!({"label": row.label, "completed": completed, "cancelled": cancelled, "panicked": panicked, "polls": row.polls.as_ref().map(spread)});
-    for (name, nanos) in &row.times {
-        object[format!("{name}_ns")] = nanos.as_ref().map(spread).into();
+    RowJson {
+        label: &row.label,
+        completed,
+        cancelled,
+        panicked,
+        polls: row.polls.as_ref().map(spread),
+        times: row.times.iter().map(|(name, nanos)| (format!("{name}_ns"), nanos.as_ref().map(spread))).collect(),
+        probes: row.values.iter().map(|(name, values)| (&**name, spread(values))).collect(),
+        samples: row.stacks.iter().map(sampled).collect(),
     }
-    object["probes"] = Value::Object(row.values.iter().map(|(name, values)| (name.clone(), spread(values))).collect());
-    object["samples"] =
-        row.stacks.iter().map(|(stack, count)| json!({"count": count, "frames": output::frames(stack)})).collect();
-    object
 }

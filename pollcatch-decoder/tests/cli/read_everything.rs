@@ -1,6 +1,7 @@
 //! Shared by the seeded test and the fuzzer.
 
-use pollcatch_report::{Analysis, FutureTable, rank};
+use pollcatch_report::causes::rank;
+use pollcatch_report::{Analysis, FutureTable};
 
 /// Reads the bytes as every command would. Returns how many chunks were read.
 pub fn read_everything(bytes: &[u8]) -> usize {
@@ -16,8 +17,8 @@ pub fn read_everything(bytes: &[u8]) -> usize {
             }
             Ok(None) => {
                 let polls = analysis.finish().polls;
-                assert!(rank(&polls, &[]).len() <= polls.len());
-                futures.finish();
+                assert!(rank(&polls, &[]).at_fault <= polls.len() as u64);
+                futures.finish(|_| {});
                 return chunks;
             }
             Err(error) => assert!(error.offset() <= bytes.len() as u64),

@@ -1,20 +1,67 @@
 //! A long poll, as a live report shows it.
 
 use crate::Activity;
+use crate::clock::Ticks;
+use pollcatch_report::causes::{Key, Places};
 use pollcatch_report::text::{Nanos, printable};
-use pollcatch_report::{Poll, symbols};
+use pollcatch_report::{Blame, Frame, Poll, Source, Stack, Tally, Verdict, Wait, symbols};
 use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 /// A poll over the threshold. It displays as a headline and a short stack.
+///
+/// ```text
+/// poll of 50.1 ms (blocked) on thread 4242 (tokio-rt-worker), labelled GET /item/{id}
+///     shop::record_visit  src/visits.rs:27
+///     from shop::item  src/main.rs:40
+///     while in std::sync::Mutex::lock
+///     waited for a lock
+///     likely held by shop::rebuild_index  src/index.rs:58, on thread indexer
+/// ```
 #[derive(Clone, Debug)]
 pub struct LongPoll {
-    pub(crate) poll: Poll,
+    pub(crate) poll: Arc<Poll>,
+    pub(super) period: Range<Ticks>,
+    pub(crate) verdict: Verdict,
+    /// Its heaviest place, and there its heaviest stack with the culprit's index, and its longest wait.
+    pub(super) key: Key,
+    stack: Option<(Stack, Option<usize>)>,
+    wait: Option<Wait>,
 }
 
 impl LongPoll {
-    pub(super) fn new(poll: Poll) -> LongPoll {
-        LongPoll { poll }
+    pub(super) fn new(poll: Poll, period: Range<Ticks>, places: &mut Places) -> LongPoll {
+        let poll = Arc::new(poll);
+        let unjudged = LongPoll {
+            poll: Arc::clone(&poll),
+            period,
+            verdict: Verdict::Short,
+            key: Key::default(),
+            stack: None,
+            wait: None,
+        };
+        unjudged.judged(&poll.blame(), places)
+    }
+
+    /// The same poll, led by what this blame leaves of it.
+    pub(crate) fn judged(&self, blame: &Blame<'_>, places: &mut Places) -> LongPoll {
+        let part = places.split(&self.poll, &blame.shares, blame.own_ns, self.poll.threshold_ns).swap_remove(0);
+        let stacks = part.shares.iter().filter(|(sample, _)| !sample.stack.is_empty());
+        let stack = stacks.map(|&(sample, nanos)| (sample.stack.clone(), nanos)).collect::<Tally<_>>().heaviest();
+        let waits = part.shares.iter().map(|&(sample, nanos)| (sample.wait.clone(), nanos)).collect::<Tally<_>>();
+        let stack = stack.map(|stack| (stack.clone(), places.index(&stack)));
+        LongPoll { verdict: blame.verdict, key: part.key, stack, wait: waits.heaviest().flatten(), ..self.clone() }
+    }
+
+    fn frame(&self) -> Option<&Frame> {
+        self.stack.as_ref().and_then(|(stack, index)| Some(&*stack[(*index)?]))
+    }
+
+    /// Whether it is a poll that live reports, counters and metrics count.
+    pub(crate) fn counts(&self) -> bool {
+        self.poll.source != Source::Busy && !self.poll.excused
     }
 
     /// Its length, or its length so far if it is stuck.
@@ -62,44 +109,112 @@ impl LongPoll {
         self.poll.activity
     }
 
-    /// The stack in which it spent the most time, as `library.symbol` from the innermost frame out. It is empty if
-    /// no sample landed in time.
+    /// Whether hooks timed it. If not, it was found by watching its worker, and its length is an estimate.
+    pub fn is_exact(&self) -> bool {
+        self.poll.least_ns.is_none()
+    }
+
+    /// The stack in which it spent the most time, as `library.symbol` from the innermost frame out, with inlined
+    /// functions. It is empty if none could be taken.
     pub fn stack(&self) -> Vec<String> {
-        self.poll.stack().iter().flat_map(|stack| stack.iter()).map(ToString::to_string).collect()
+        self.stack.iter().flat_map(|(stack, _)| stack.iter()).map(ToString::to_string).collect()
     }
 
-    /// The function to look at first: the innermost in [`stack`](Self::stack) that seems to be the program's own.
+    /// The `file:line` of each frame of [`stack`](Self::stack), where that is known.
+    pub fn lines(&self) -> Vec<Option<String>> {
+        self.stack.iter().flat_map(|(stack, _)| stack.iter()).map(|frame| frame.place()).collect()
+    }
+
+    /// The function to look at first: the innermost in [`stack`](Self::stack) that is the program's own.
     pub fn function(&self) -> Option<String> {
-        symbols::culprit(self.poll.stack()?, &[]).map(|(_, culprit)| culprit.function)
+        self.key.culprit.as_ref().map(|culprit| culprit.function.clone())
     }
 
-    #[cfg(feature = "tracing")]
-    pub(super) fn log(&self) {
-        tracing::warn!(
-            target: "pollcatch",
-            duration_us = self.poll.duration_ns / 1000,
-            finished = self.is_finished(),
-            activity = self.activity().key(),
-            function = self.function(),
-            label = self.label(),
-            spawned_at = self.spawned_at(),
-            task_id = self.task_id(),
-            thread_id = self.thread_id(),
-            "{self}"
-        );
+    /// The source file of [`function`](Self::function). It needs `debug = "limited"` in the build's profile.
+    pub fn file(&self) -> Option<&str> {
+        self.frame()?.file.as_deref()
+    }
+
+    /// The line in [`file`](Self::file) that made the call.
+    pub fn line(&self) -> Option<u32> {
+        self.frame().map(|frame| frame.line).filter(|&line| line > 0)
+    }
+
+    /// The `id` that its cause has in `pollcatch-decoder report --json`.
+    pub fn cause_id(&self) -> String {
+        self.key.id()
+    }
+
+    /// What it mostly waited on, if it mostly waited: a kind, such as `lock` or `file`, and any path or peer.
+    pub fn waited_on(&self) -> Option<(&'static str, Option<&str>)> {
+        self.wait.as_ref().map(|wait| (wait.kind.key(), wait.target.as_deref()))
+    }
+
+    /// Who held the lock that it waited for, the likeliest first. Each names a function, its line and its thread.
+    pub fn holders(&self) -> Vec<String> {
+        let describe = |holder: &pollcatch_report::Holder| {
+            let frame =
+                symbols::culprit(&holder.stack, &[]).map(|(index, _)| symbols::with_place(&holder.stack[index]));
+            format!("{}, on thread {}", frame.as_deref().unwrap_or("unnamed code"), holder.thread_name)
+        };
+        self.poll.holders.iter().map(describe).collect()
+    }
+
+    /// The `tracing` spans that it was in, the outermost first, each as `name field=value ..`. It needs `SpanLayer`.
+    pub fn spans(&self) -> Vec<String> {
+        self.poll.spans.iter().map(ToString::to_string).collect()
+    }
+
+    /// The value of a field, such as `request_id`, in the innermost of its spans that has one.
+    pub fn span_field(&self, name: &str) -> Option<&str> {
+        let fields = self.poll.spans.iter().flat_map(|span| &span.fields);
+        fields.filter(|(field, _)| **field == *name).map(|(_, value)| &**value).next_back()
+    }
+
+    /// Its length, what it did, and on which thread.
+    pub(super) fn headline(&self) -> String {
+        let (poll, thread) = (&self.poll, printable(self.thread_name()));
+        let length = match (poll.finished, self.is_exact()) {
+            (false, _) => format!("at least {} so far", Nanos(poll.duration_ns)),
+            (true, false) => format!("about {}", Nanos(poll.duration_ns)),
+            (true, true) => Nanos(poll.duration_ns).to_string(),
+        };
+        format!("poll of {length} ({}) on thread {} ({thread})", self.activity(), self.thread_id())
     }
 }
 
 impl fmt::Display for LongPoll {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (length, so_far) = (Nanos(self.poll.duration_ns), if self.is_finished() { "" } else { " so far" });
-        let thread = printable(self.thread_name());
-        write!(f, "poll of {length}{so_far} ({}) on thread {} ({thread})", self.activity(), self.thread_id())?;
+        f.write_str(&self.headline())?;
         for (what, text) in [("labelled", self.label()), ("spawned at", self.spawned_at())] {
             text.map_or(Ok(()), |text| write!(f, ", {what} {}", printable(text)))?;
         }
-        let Some(stack) = self.poll.stack() else { return write!(f, "\n    no stack was had") };
-        let place = symbols::culprit(stack, &[]).map(|(place, _)| place);
-        symbols::folded(stack, place).iter().try_for_each(|line| write!(f, "\n    {}", printable(line)))
+        let mut lines = match &self.stack {
+            _ if self.verdict == Verdict::Starved => {
+                vec![format!(
+                    "no function is at fault: it spent {} {}",
+                    Nanos(self.poll.starved_ns),
+                    self.poll.shortage
+                )]
+            }
+            Some((stack, index)) => symbols::folded(stack, *index, &[]),
+            None => vec!["no stack was had".into()],
+        };
+        lines.extend(self.wait.iter().map(|wait| format!("waited {wait}")));
+        for (index, (holder, text)) in self.poll.holders.iter().zip(self.holders()).enumerate() {
+            let how = if holder.certain {
+                "held by"
+            } else if index == 0 {
+                "likely held by"
+            } else {
+                "or by"
+            };
+            lines.push(format!("{how} {text}"));
+        }
+        if !self.poll.finished && self.poll.sought_holders && self.poll.holders.is_empty() {
+            lines.push("no thread seems to hold the lock, so its guard may be held across an `await`".into());
+        }
+        lines.extend((!self.poll.spans.is_empty()).then(|| format!("during {}", self.spans().join(", in "))));
+        lines.iter().try_for_each(|line| write!(f, "\n    {}", printable(line)))
     }
 }

@@ -1,273 +1,396 @@
-//! Watches the slots, and has overdue threads sampled. It never touches the disk, so it is never late on its account.
+//! Observes the threads for the tracker, and carries out its actions. It touches no disk and waits on no queue.
 
-use super::Shared;
-use super::observer::Observer;
-use super::writer::{Caught, Message, Stage};
-use crate::clock::{self, Rate};
-use crate::os::{self, Sampler, Usage};
-use crate::slot::{self, DROPPED, SETTINGS, Sighting, Slot};
-use crate::warn::warn_once;
-use crate::{Error, ErrorKind, lock};
-use asprof::__private::{error, is_between_chunks};
-use asprof::Profiler;
-use crossbeam_queue::ArrayQueue;
+use super::holders::{Inquiries, Suspect};
+use super::shared::{Shared, SyncRequest};
+use super::tracker::{Actions, Caught, Look, Observation, Progress, Seen, Sighting, Timed, Tracker, View, Worker};
+use crate::capture::{self, Reader, State, Trace};
+use crate::clock::{self, Rate, Ticks};
+use crate::slot::{self, ENDED, SETTINGS, Slot, TIMER_REFUSED};
+use crate::workers::{self, Runtime};
+use crate::{lock, os};
+use pollcatch_report::format::Gap;
+use pollcatch_report::{Wait, WaitKind};
+use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
-use std::sync::mpsc::{self, SyncSender};
-use std::thread::{self, JoinHandle};
+use std::sync::mpsc::Sender;
 use std::time::Duration;
 
-/// A poll is stuck once it is over this and the threshold.
-const STUCK_AFTER: Duration = Duration::from_secs(1);
-const LONGEST_SLEEP: Duration = Duration::from_millis(100);
-const RETRY_AFTER: Duration = Duration::from_micros(300);
-const CLOSEST_LOOKS: Duration = Duration::from_millis(1);
-/// After this many in one sleep, a thread that has not left it is not signalled again: its stack is the same, and a
-/// timed read that is retried on `EINTR` would start its timeout afresh.
-const SAMPLES_PER_SLEEP: u32 = 3;
-/// More than a thread needs to take a sample and go back to sleep.
-const ANSWER_CPU_NS: u64 = 200_000;
+/// The most polls that may wait for their names.
+const MAX_IN_FLIGHT: u64 = 1 << 16;
+/// Slow checks are made once in this many rounds.
+const CHECK_EVERY: u64 = 64;
 
-/// A poll that has run for half the threshold. Times are in ticks.
-#[derive(Default)]
-struct Track {
-    start: u64,
-    /// Its end has been passed on.
-    ended: bool,
-    observer: Observer,
-    /// What the intervals between looks grow from: the start, or the end of a long `allow_blocking`.
-    base: u64,
-    allowed_at_base: u64,
-    looks: u32,
-    next_look: u64,
-    /// The thread's count of sleeps and the file's number, when it was last signalled while asleep.
-    sampled_asleep: Option<(u64, u64)>,
-    /// Its CPU time then.
-    sampled_cpu_ns: u64,
-    /// How many signals in a row have found it in that sleep.
-    samples_in_sleep: u32,
-    /// The last look at which the thread was still a worker, and whether a later one found it replaced.
-    worker_until: u64,
-    handed_off: bool,
-    next_report: u64,
-    /// The number of the file that has its last unfinished record.
-    reported_in: Option<u64>,
+pub(super) enum Message {
+    /// Each with the suspected holders of its lock, if they were sought.
+    Caught(Vec<(Caught, Option<Vec<Suspect>>)>),
+    Sync(SyncRequest),
 }
 
-struct Watchdog {
+/// What is remembered of a slot.
+#[derive(Clone, Copy, Default)]
+struct Memo {
+    view: View,
+    /// The thread's CPU time at its last sample.
+    sampled: Duration,
+    /// Its CPU time when it was last signalled in a wait, the wait's kind, and a number that differs for a later poll.
+    signalled: Option<(Ticks, WaitKind, u64)>,
+}
+
+pub(super) struct Watchdog {
     shared: Arc<Shared>,
-    sampler: Sampler,
-    ended: &'static ArrayQueue<(Sighting, Usage)>,
-    writer: SyncSender<Message>,
+    output: Sender<Message>,
+    targets: bool,
+    tracker: Tracker,
+    reader: Reader,
+    inquiries: Inquiries,
+    /// Fixed, so that equal readings stay equal.
     rate: Rate,
-    threshold: u64,
-}
-
-/// Starts the thread, and waits for it to prove that a signal yields a sample, which upstream does not promise.
-pub(super) fn start(
-    profiler: Profiler,
-    sampler: Option<Sampler>,
-    shared: Arc<Shared>,
-    ended: &'static ArrayQueue<(Sighting, Usage)>,
-    writer: SyncSender<Message>,
-) -> Result<JoinHandle<()>, Error> {
-    let (probed, probe) = mpsc::channel();
-    let watchdog = super::spawn("pollcatch-watch", move || {
-        let Some(sampler) = sampler.filter(|sampler| samples_on_demand(profiler, sampler)) else { return };
-        let _ = shared.watchdog.set(thread::current());
-        let _ = probed.send(());
-        os::wake_promptly();
-        Watchdog { shared, sampler, ended, writer, rate: Rate::get(), threshold: u64::MAX }.run();
-    })?;
-    probe.recv().map(|()| watchdog).map_err(|_| {
-        let version = profiler.version();
-        let message = format!("async-profiler {version} gave no sample on demand, so long polls would have no stacks; use a version from 4.1 to 4.6");
-        error(ErrorKind::Unsupported, message)
-    })
-}
-
-fn samples_on_demand(profiler: Profiler, sampler: &Sampler) -> bool {
-    let before = profiler.sample_mark();
-    (0..200).any(|attempt| {
-        thread::sleep(Duration::from_micros(10) * attempt);
-        sampler.sample(&os::Thread::current()) && profiler.sample_mark() != before
-    })
+    watched: u64,
+    slots: Vec<&'static Slot>,
+    memos: Vec<Memo>,
+    runtimes: Vec<Arc<Runtime>>,
+    /// By runtime, when it may next be probed, and the wait after that.
+    probes: HashMap<u32, (Ticks, Ticks)>,
+    /// Polls that wait for an inquiry to end.
+    held: Vec<Caught>,
+    /// When the next round should have begun, and this thread's runnable time at a recent one.
+    expected: Ticks,
+    runnable: Option<Duration>,
 }
 
 impl Watchdog {
-    fn run(mut self) {
-        let (mut slots, mut starts, mut tracks) = (Vec::new(), Vec::new(), Vec::<Option<Track>>::new());
-        loop {
-            let stopping = self.shared.stopping.load(Acquire);
-            let syncs = std::mem::take(&mut *lock(&self.shared.syncs));
-            (self.rate, self.threshold) = (Rate::get(), SETTINGS.threshold.load(Relaxed));
-
-            // Starts first: a long poll that this shows to be over is then certainly in the queue.
-            slot::refresh(&mut slots);
-            starts.clear();
-            starts.extend(slots.iter().map(|slot| slot.start.load(Acquire)));
-            tracks.resize_with(slots.len(), || None);
-            self.drain(&mut tracks);
-            for done in syncs {
-                let _ = self.writer.send(Message::Sync(done));
+    /// Without `targets`, no path or peer is looked up.
+    pub(super) fn run(shared: Arc<Shared>, output: Sender<Message>, targets: bool) {
+        os::wake_promptly();
+        let mut watchdog = Watchdog {
+            shared,
+            output,
+            targets,
+            tracker: Tracker::new(),
+            reader: Reader::new(4),
+            inquiries: Inquiries::default(),
+            rate: Rate::calibrated(),
+            watched: 0,
+            slots: Vec::new(),
+            memos: Vec::new(),
+            runtimes: Vec::new(),
+            probes: HashMap::new(),
+            held: Vec::new(),
+            expected: Ticks::NEVER,
+            runnable: None,
+        };
+        for round in 0.. {
+            let is_last = watchdog.shared.stopping.load(Acquire);
+            let began = clock::now();
+            let wake = watchdog.round(is_last, round % CHECK_EVERY == 0);
+            if is_last {
+                return;
             }
+            watchdog.sleep(began, wake);
+        }
+    }
 
+    fn ticks(&self, millis: u64) -> Ticks {
+        self.rate.ticks(Duration::from_millis(millis))
+    }
+
+    fn sleep(&mut self, began: Ticks, wake: Option<Ticks>) {
+        let (now, period) = (clock::now(), self.tracker.period());
+        let is_deep = wake.is_none_or(|wake| wake > now + period * 2);
+        // The round after the flag is set sees any poll that began without seeing the flag.
+        let was_set = SETTINGS.set_asleep(is_deep);
+        let wake = if is_deep && !was_set { Some(now + period) } else { wake };
+        // However many threads need looking at, most of the time is left to them.
+        let least = ((now - began) * 8).min(period / 2);
+        self.expected = wake.map_or(Ticks::NEVER, |wake| wake.max(now + least));
+        match wake {
+            Some(_) => std::thread::park_timeout(self.rate.duration(self.expected - now)),
+            None => std::thread::park(),
+        }
+        self.expected = self.expected.min(if is_deep && was_set { clock::now() } else { Ticks::NEVER });
+    }
+
+    /// If this thread is far behind, and neither ran nor waited for a core meanwhile, the process was stopped.
+    fn pause(&mut self, now: Ticks, is_checking: bool) -> Option<Range<Ticks>> {
+        let late = std::mem::replace(&mut self.expected, now)..now;
+        let is_late = now - late.start > SETTINGS.threshold.get().min(self.ticks(50));
+        let earlier = (is_late || is_checking).then(|| std::mem::replace(&mut self.runnable, os::runnable_time()))?;
+        let runnable = self.runnable.zip(earlier).map_or(Duration::ZERO, |(now, earlier)| now.saturating_sub(earlier));
+        (is_late && self.rate.ticks(runnable) < (now - late.start) / 2).then_some(late)
+    }
+
+    fn round(&mut self, is_last: bool, is_checking: bool) -> Option<Ticks> {
+        let syncs = std::mem::take(&mut *lock(&self.shared.syncs));
+        let is_settling = is_last || !syncs.is_empty();
+        SETTINGS.round.store(SETTINGS.round.load(Relaxed) + 1, Relaxed);
+        if is_checking {
+            self.check_conditions();
+        }
+        if SETTINGS.threshold.get() != self.tracker.threshold() {
+            let gap = self.shared.sample_gap().max(capture::sampling::tick());
+            self.tracker.set_times(SETTINGS.threshold.get(), self.ticks(1), self.rate.ticks(gap));
+        }
+
+        // Views first: a long poll that one shows to be over is then certainly in the queue.
+        let views = self.views();
+        let timed = self.drain();
+        let sightings = self.samples(&views, &timed);
+        let now = clock::now();
+        let pause = self.pause(now, is_checking);
+        let mut actions = self.tracker.step(now, Observation { views, sightings, timed, pause, is_settling, is_last });
+        self.inquiries.advance(now, self.ticks(10), is_settling, &mut self.reader);
+
+        let sightings: Vec<Sighting> = actions.looks.iter().filter_map(|look| self.look(look)).collect();
+        if !sightings.is_empty() {
             let now = clock::now();
-            let mut wake = now + (self.threshold / 2).min(self.rate.ticks(LONGEST_SLEEP));
-            for ((slot, &start), track) in slots.iter().zip(&starts).zip(&mut tracks) {
-                track.take_if(|track| track.start != start);
-                let first_look = start.saturating_add(self.threshold / 2);
-                if start != 0 && now < first_look {
-                    wake = wake.min(first_look);
-                } else if start != 0 {
-                    let next_report = start + self.threshold.max(self.rate.ticks(STUCK_AFTER));
-                    let track =
-                        track.get_or_insert_with(|| Track { start, base: start, next_report, ..Track::default() });
-                    wake = wake.min(self.attend(slot, track, stopping).unwrap_or(wake));
+            let pause = self.pause(now, false);
+            actions
+                .caught
+                .extend(self.tracker.step(now, Observation { sightings, pause, ..Observation::default() }).caught);
+        }
+        let wake = self.tend_runtimes(now, &actions).into_iter().chain(actions.wake);
+        let wake = wake.chain((!self.inquiries.is_idle()).then(|| now + self.tracker.period() / 2)).min();
+        self.pass_on(actions.caught, is_settling);
+        syncs.into_iter().for_each(|sync| _ = self.output.send(Message::Sync(sync)));
+        wake
+    }
+
+    fn check_conditions(&mut self) {
+        let is_intact = capture::sampling::is_intact();
+        if !is_intact && !lock(&self.shared.gaps).contains(&Gap::Running) {
+            slot::sample_every(Duration::ZERO);
+            self.shared.note_gap(Gap::Handler, true);
+        }
+        self.shared.note_gap(Gap::Running, is_intact && TIMER_REFUSED.load(Relaxed));
+    }
+
+    fn views(&mut self) -> Vec<View> {
+        workers::refresh(&mut self.runtimes);
+        slot::refresh(&mut self.slots);
+        self.memos.resize_with(self.slots.len(), Memo::default);
+        let view = |slot: &&Slot| View {
+            thread: lock(&slot.owner).thread,
+            poll_start: slot.start.get(),
+            polls: slot.counts().total(),
+            ..View::default()
+        };
+        let mut views: Vec<View> = self.slots.iter().map(view).collect();
+        let mut watched = 0;
+        for runtime in &self.runtimes {
+            let seating = &mut *lock(&runtime.seating);
+            let count = seating.seats.len() as u32;
+            for (index, seat) in seating.seats.iter_mut().enumerate() {
+                *seat = seat.or_else(|| seating.standing.pop());
+                let Some((seat, view)) = seat.and_then(|seat| Some((seat, views.get_mut(seat.slot.index)?))) else {
+                    continue;
+                };
+                let (parks, busy) =
+                    runtime.progress.as_ref().map_or((0, Duration::ZERO), |progress| progress.read(index));
+                let (progress, is_multi_thread) =
+                    (Progress { parks, busy: self.rate.ticks(busy) }, runtime.is_multi_thread);
+                // A thread may have run several runtimes. The one that seated it last is the one that it runs.
+                if view.thread.id == seat.thread && seat.slot.runtime.load(Relaxed) == runtime.number {
+                    view.worker = Some(Worker {
+                        runtime: runtime.number,
+                        index,
+                        count,
+                        is_multi_thread,
+                        is_sure: seat.is_sure,
+                        progress,
+                    });
+                    watched += u64::from(runtime.progress.is_some());
                 }
             }
-            let stuck = tracks.iter().flatten().filter(|track| track.reported_in.is_some() && !track.ended);
-            self.shared.stuck.store(stuck.count() as u64, Relaxed);
-            if stopping {
-                // A poll may have ended between the last drain and its look.
-                return self.drain(&mut tracks);
+            for seat in seating.displaced.drain(..) {
+                views
+                    .get_mut(seat.slot.index)
+                    .into_iter()
+                    .for_each(|view| view.is_displaced = view.thread.id == seat.thread);
             }
-            thread::park_timeout(Duration::from_nanos(self.rate.nanos(wake.saturating_sub(clock::now()))));
         }
-    }
-
-    fn drain(&self, tracks: &mut [Option<Track>]) {
-        for (sighting, usage) in std::iter::from_fn(|| self.ended.pop()).take(self.ended.capacity()) {
-            let track =
-                tracks.get_mut(sighting.slot).and_then(Option::as_mut).filter(|track| track.start == sighting.start);
-            self.pass_on_ended(track.unwrap_or(&mut Track::default()), sighting, usage);
+        self.shared.most_workers.fetch_max(watched, Relaxed);
+        if std::mem::replace(&mut self.watched, watched) != watched {
+            lock(&self.shared.counters).workers_watched = watched;
         }
-    }
-
-    /// Does what is due for an overdue poll, and returns when more will be. `None` if the poll is over.
-    fn attend(&self, slot: &Slot, track: &mut Track, stopping: bool) -> Option<u64> {
-        // The lock keeps the slot from passing to another thread meanwhile.
-        let owner = lock(&slot.owner);
-        let owner = owner.as_ref().filter(|_| !track.ended)?;
-        let (now, file) = (clock::now(), self.shared.rotations.load(Relaxed));
-        let is_current = |track: &Track| slot.start.load(Acquire) == track.start;
-
-        let allowed = slot.allowed(track.start);
-        if allowed.saturating_sub(track.allowed_at_base) > self.threshold / 2 {
-            (track.base, track.allowed_at_base, track.looks, track.next_look) = (now, allowed, 0, now);
-        }
-        if now >= track.next_look && !stopping {
-            if is_between_chunks() {
-                return Some(now + self.rate.ticks(RETRY_AFTER));
+        for ((view, memo), slot) in views.iter_mut().zip(&mut self.memos).zip(&self.slots) {
+            view.is_poll_over = slot.start.get() != view.poll_start;
+            let is_awake = view.worker.is_some_and(|worker| worker.progress.is_awake());
+            if is_awake
+                || view.poll_start != Ticks::ZERO
+                || (view.polls, view.worker) != (memo.view.polls, memo.view.worker)
+            {
+                view.cpu = capture::cpu_time(view.thread.id).map(|cpu| self.rate.ticks(cpu));
             }
-            let (usage, is_worker) = (owner.thread.usage(), owner.is_worker.as_ref().map(|is_worker| is_worker()));
-            // Checked last, so that a later, short poll is not interrupted.
-            is_current(track).then_some(())?;
-            self.sample(&owner.thread, track, usage, file);
-            if let Some(usage) = usage {
-                self.observe(track, now, usage);
-            }
-            match is_worker {
-                Some(true) => (track.worker_until, track.handed_off) = (now, false),
-                Some(false) => track.handed_off = true,
-                None => {}
-            }
-            track.looks += 1;
-            track.next_look = now + self.interval(track.looks, now.saturating_sub(track.base));
-        }
-
-        let report = now >= track.next_report;
-        let in_old_file = track.reported_in.is_some_and(|reported_in| reported_in != file);
-        if report || in_old_file || (stopping && now.saturating_sub(track.start) >= self.threshold) {
-            let allowing = Some(slot.allowing_since.load(Relaxed))
-                .filter(|&since| since != 0)
-                .map_or(0, |since| now.saturating_sub(since));
-            let sighting = Sighting {
-                slot: slot.index,
-                thread: owner.thread,
-                scope: slot.scope.load(Relaxed),
-                task: slot.task(),
-                label: slot.label.get(),
-                start: track.start,
-                end: now,
-                allowed: allowed + allowing,
+            *memo = if memo.view.thread.id == view.thread.id {
+                Memo { view: *view, ..*memo }
+            } else {
+                Memo { view: *view, ..Memo::default() }
             };
-            let usage = owner.thread.usage();
-            is_current(track).then_some(())?;
-            if let Some(usage) = usage {
-                self.observe(track, now, usage);
-            }
-            self.pass_on(track, sighting, if report || stopping { Stage::Stuck } else { Stage::Repeated });
-            track.reported_in = Some(file);
-            if report {
-                track.next_report = now + now.saturating_sub(track.start);
-            }
         }
-        Some(track.next_look.min(track.next_report))
+        views
     }
 
-    /// The time until the next look.
-    fn interval(&self, looks: u32, age: u64) -> u64 {
-        match looks {
-            // The second is just inside the threshold, so that every long poll has two chances of a stack.
-            1 => (self.threshold / 10 * 9).saturating_sub(age).max(self.threshold / 5),
-            _ if self.shared.looks_closely => (self.threshold / 8).max(self.rate.ticks(CLOSEST_LOOKS)),
-            _ => age / 2,
-        }
-    }
-
-    fn sample(&self, thread: &os::Thread, track: &mut Track, usage: Option<Usage>, file: u64) {
-        // On a busy machine, a thread that the last signal woke may still be waiting to answer it.
-        let is_answering = |usage: Usage| {
-            usage.sleeps.is_some_and(|sleeps| track.sampled_asleep == Some((sleeps, file)))
-                && usage.cpu_ns.saturating_sub(track.sampled_cpu_ns) < ANSWER_CPU_NS
+    fn drain(&self) -> Vec<Timed> {
+        let ended = ENDED.get().into_iter().flat_map(|queue| std::iter::from_fn(|| queue.pop()).take(queue.capacity()));
+        let timed = |slot::Ended { slot, thread, start, end, facts, usage }| Timed {
+            slot,
+            thread,
+            start,
+            end,
+            facts,
+            cpu: self.rate.ticks(Duration::from_nanos(usage.cpu_ns)),
+            sleeps: usage.sleeps,
         };
-        if usage.is_some_and(is_answering) {
-            return;
-        }
-        let sleeps = usage.filter(|usage| usage.asleep == Some(true)).and_then(|usage| usage.sleeps);
-        // The last signal woke it once. Any more, and it has moved.
-        let unmoved = sleeps.is_some_and(|sleeps| track.sampled_asleep == Some((sleeps.wrapping_sub(1), file)));
-        if unmoved && track.samples_in_sleep >= SAMPLES_PER_SLEEP {
-            return;
-        }
-        track.samples_in_sleep = if unmoved { track.samples_in_sleep + 1 } else { 1 };
-        track.sampled_asleep = sleeps.map(|sleeps| (sleeps, file));
-        track.sampled_cpu_ns = usage.map_or(0, |usage| usage.cpu_ns);
-        if !self.sampler.sample(thread) {
-            warn_once!(
-                "the program has replaced the handler of the sampling signal, so long polls now have no stacks; install it before the Catcher starts, and another signal is chosen"
-            );
-        }
+        ended.map(timed).collect()
     }
 
-    fn observe(&self, track: &mut Track, at: u64, usage: Usage) {
-        let late = at.saturating_sub(track.next_look) > self.threshold;
-        track.observer.look(self.rate.nanos(at.saturating_sub(track.start)), usage, late);
+    fn samples(&mut self, views: &[View], timed: &[Timed]) -> Vec<Sighting> {
+        let mut wanted: Vec<bool> =
+            views.iter().enumerate().map(|(slot, view)| self.tracker.wants_samples(slot, view)).collect();
+        timed.iter().for_each(|timed| wanted.get_mut(timed.slot).into_iter().for_each(|wanted| *wanted = true));
+        let (mut sightings, mut hits) = (Vec::new(), Vec::new());
+        for (index, (slot, memo)) in self.slots.iter().zip(&mut self.memos).enumerate() {
+            if wanted[index] {
+                self.reader.collect(&slot.mailbox, |hit, trace, _| hits.push((hit, Some(trace))));
+            } else {
+                slot.mailbox.skim(|hit| hits.push((hit, None)));
+            }
+            hits.sort_by_key(|(hit, _)| hit.at);
+            for (hit, trace) in hits.drain(..).filter(|(hit, _)| hit.thread == memo.view.thread.id) {
+                let gap = self.rate.ticks(hit.cpu.saturating_sub(std::mem::replace(&mut memo.sampled, hit.cpu)));
+                let Some(trace) = trace else { continue };
+                let seen = match memo.signalled.filter(|_| hit.was_blocked) {
+                    Some((_, kind, _)) => Seen::Blocked(Some((trace, Wait { kind, target: None }))),
+                    None => Seen::Sampled { trace, gap },
+                };
+                let [poll_start, task, allowing] = hit.tag;
+                let (cpu, poll_start) = (self.rate.ticks(hit.cpu), Ticks(poll_start));
+                sightings.push(Sighting {
+                    slot: index,
+                    at: hit.at,
+                    cpu,
+                    poll_start,
+                    task,
+                    allowed: allowing != 0,
+                    seen,
+                    ..Sighting::default()
+                });
+            }
+        }
+        sightings
     }
 
-    fn pass_on_ended(&self, track: &mut Track, sighting: Sighting, usage: Usage) {
-        (track.start, track.ended) = (sighting.start, true);
-        self.observe(track, sighting.end, usage);
-        self.pass_on(track, sighting, Stage::Ended);
-    }
-
-    fn pass_on(&self, track: &Track, sighting: Sighting, stage: Stage) {
-        let ticks = sighting.end.saturating_sub(sighting.start);
-        let handed_off =
-            if track.handed_off { sighting.end.saturating_sub(track.worker_until.max(sighting.start)) } else { 0 };
-        let excused = sighting.allowed.max(handed_off).min(ticks);
-        let threshold_ns = self.shared.threshold_ns.load(Relaxed);
-        let caught = Caught {
-            sighting,
-            stage,
-            threshold_ns,
-            excused: excused > 0 && ticks - excused < self.threshold,
-            excused_ns: self.rate.nanos(excused),
-            estimate: track.observer.estimate(self.rate.nanos(ticks), threshold_ns),
+    /// `None` if the thread has exited, or moved while it was being read.
+    fn look(&mut self, look: &Look) -> Option<Sighting> {
+        let (slot, thread) = (self.slots[look.slot], self.memos[look.slot].view.thread.id);
+        let poll_start = slot.start.get();
+        let (state, cpu) = (self.reader.state(thread)?, self.rate.ticks(capture::cpu_time(thread)?));
+        let (at, allowed) = (clock::now(), slot.allowing_since.get() != Ticks::ZERO);
+        let (facts, spans) = (slot.facts(poll_start, at), crate::spans::of(slot));
+        let mut lock_wait = None;
+        let seen = match state {
+            State::Running => Seen::Running,
+            State::Blocked(_) if look.unmoved_at == Some(cpu) => Seen::Blocked(None),
+            State::Blocked(Some(call)) => {
+                let (trace, wait) = self.reader.stack(thread, &call, slot.mailbox.stack_top(), self.targets)?;
+                lock_wait = call.futex().map(|_| (call, trace.clone()));
+                Seen::Blocked(Some((trace, wait)))
+            }
+            State::Blocked(None) => {
+                Seen::Blocked(Some((Trace::default(), Wait { kind: WaitKind::Other, target: None })))
+            }
         };
-        if self.writer.try_send(Message::Poll(caught)).is_err() {
-            DROPPED.fetch_add(1, Relaxed);
+        (slot.start.get() == poll_start).then_some(())?;
+        let is_unseen = matches!(&seen, Seen::Blocked(Some((trace, _))) if trace.steps.is_empty());
+        self.shared.note_gap(Gap::Blocked, is_unseen && !self.reader.can_see_blocked());
+        let is_known = self.shared.direct_signal && self.signal(look.slot, state, is_unseen, cpu);
+        let seen = if is_known { Seen::Blocked(None) } else { seen };
+        if let Some((call, trace)) = lock_wait {
+            let is_parked =
+                |memo: &&Memo| memo.view.worker.is_some_and(|worker| worker.is_sure && !worker.progress.is_awake());
+            let mut innocent = lock(&self.shared.own_threads).clone();
+            innocent.extend(self.memos.iter().filter(is_parked).map(|memo| memo.view.thread.id));
+            self.inquiries.open(thread, call, &trace, &innocent, &mut self.reader);
+        }
+        Some(Sighting { slot: look.slot, at, cpu, poll_start, task: 0, allowed, seen, facts: Some(facts), spans })
+    }
+
+    /// Samples with a signal where the harmless way is closed. Returns whether this wait has had its signal.
+    fn signal(&mut self, slot: usize, state: State, is_unseen: bool, cpu: Ticks) -> bool {
+        // Answering takes the thread a little CPU time, which must not count as leaving the wait.
+        let answer = self.ticks(1) / 5;
+        let (memo, mailbox) = (&mut self.memos[slot], &self.slots[slot].mailbox);
+        match state {
+            State::Running if lock(&self.shared.gaps).iter().any(|gap| matches!(gap, Gap::Running | Gap::Tick)) => {
+                mailbox.signal(memo.view.thread.id, false);
+            }
+            State::Blocked(call) if is_unseen => {
+                let poll = memo.view.polls + memo.view.worker.map_or(0, |worker| worker.progress.parks);
+                if memo.signalled.is_some_and(|(signalled, _, last)| cpu - signalled <= answer && last == poll) {
+                    return true;
+                }
+                memo.signalled = Some((cpu, call.map_or(WaitKind::Other, |call| call.kind()), poll));
+                mailbox.signal(memo.view.thread.id, true);
+            }
+            _ => {}
+        }
+        false
+    }
+
+    /// Keeps each worker's seat filled, and finds the runtimes that have shut down. Returns when to look again.
+    fn tend_runtimes(&mut self, now: Ticks, actions: &Actions) -> Option<Ticks> {
+        let (first_wait, last_wait, mut wake) = (self.ticks(10), self.ticks(5000), None);
+        self.probes.retain(|number, _| self.runtimes.iter().any(|runtime| runtime.number == *number));
+        for runtime in &self.runtimes {
+            let seats: Vec<workers::Seat> = lock(&runtime.seating).seats.iter().flatten().copied().collect();
+            let has_exited = |seat: &&workers::Seat| {
+                let owner = lock(&seat.slot.owner);
+                !owner.is_alive || owner.thread.id != seat.thread
+            };
+            let gone = seats.iter().filter(has_exited).map(|seat| seat.thread);
+            let wrong =
+                actions.unseat.iter().filter(|(number, _)| *number == runtime.number).map(|&(_, thread)| thread);
+            let is_doubtful = gone.chain(wrong).map(|thread| runtime.unseat(thread)).count() > 0
+                || runtime.needs_probe.swap(false, Relaxed)
+                || actions.probe.contains(&runtime.number);
+            if is_doubtful && runtime.progress.is_none() && seats.iter().any(|seat| has_exited(&seat)) {
+                runtime.close();
+            }
+            let is_hooked = runtime.wakes_watchdog.load(Relaxed);
+            let workers = lock(&runtime.seating).seats.len();
+            let is_incomplete = seats.len() < workers || (!is_hooked && !runtime.is_fully_seated());
+            let (not_before, wait) = self.probes.entry(runtime.number).or_insert((now + first_wait, first_wait));
+            if is_doubtful || (is_incomplete && now >= *not_before) {
+                runtime.probe(workers);
+                (*not_before, *wait) =
+                    (now + *wait, if is_incomplete { (*wait * 2).min(last_wait) } else { first_wait });
+            }
+            let next = match () {
+                () if !is_hooked || is_doubtful => Some(now + self.tracker.period()),
+                () => (is_incomplete && runtime.probes_out.load(Relaxed) == 0).then_some(*not_before),
+            };
+            wake = wake.into_iter().chain(next).min();
+        }
+        // A runtime that has shut down is freed here, and not at some later round.
+        self.runtimes.clear();
+        wake
+    }
+
+    fn pass_on(&mut self, caught: Vec<Caught>, is_settling: bool) {
+        self.held.extend(caught);
+        let is_ready = |caught: &mut Caught| is_settling || !self.inquiries.is_pending(caught.thread.id);
+        let mut ready: Vec<Caught> = self.held.extract_if(.., is_ready).collect();
+        let room = MAX_IN_FLIGHT.saturating_sub(self.shared.in_flight.load(Relaxed)) as usize;
+        ready.drain(room.min(ready.len())..).for_each(|dropped| slot::count_dropped(dropped.end - dropped.start));
+        if !ready.is_empty() {
+            self.shared.in_flight.fetch_add(ready.len() as u64, Relaxed);
+            let with_suspects = |caught: Caught| {
+                let suspects = self.inquiries.suspects(caught.thread.id, caught.start..caught.end);
+                (caught, suspects)
+            };
+            let _ = self.output.send(Message::Caught(ready.into_iter().map(with_suspects).collect()));
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Times the polls of one future.
 
 use super::{Level, Outcome, Probe};
-use crate::clock::{self, Rate};
+use crate::clock::{self, Rate, Ticks};
 use crate::os;
 use std::cell::Cell;
 use std::marker::PhantomData;
@@ -44,7 +44,7 @@ impl Wake for Tap {
     #[inline]
     fn wake_by_ref(self: &Arc<Self>) {
         if self.woken.load(Relaxed) == 0 {
-            self.woken.store(clock::now(), Relaxed);
+            self.woken.store(clock::now().0, Relaxed);
         }
         self.task.wake_by_ref();
     }
@@ -53,8 +53,8 @@ impl Wake for Tap {
 #[derive(Debug)]
 pub(super) struct Meter<L, P: Probe> {
     times: Times,
-    /// The start and the end of the last poll, in ticks.
-    pub(super) last_poll: (u64, u64),
+    /// The start and the end of the last poll.
+    pub(super) last_poll: (Ticks, Ticks),
     tap: Option<(Arc<Tap>, Waker)>,
     /// `None` once finished.
     probe: Option<P>,
@@ -66,8 +66,8 @@ pub(super) struct Meter<L, P: Probe> {
 const CPU_RESOLUTION_NS: u64 = 10_000;
 
 thread_local! {
-    /// When this thread's CPU clock was last read, in ticks, and what it said.
-    static LAST_CPU: Cell<(u64, u64)> = const { Cell::new((0, 0)) };
+    /// When this thread's CPU clock was last read, and what it said.
+    static LAST_CPU: Cell<(Ticks, u64)> = const { Cell::new((Ticks::ZERO, 0)) };
 }
 
 fn read_cpu() -> u64 {
@@ -76,11 +76,11 @@ fn read_cpu() -> u64 {
     cpu
 }
 
-/// The time in ticks, and the thread's CPU time then.
+/// The time, and the thread's CPU time then.
 #[inline]
-fn now_with_cpu() -> (u64, u64) {
+fn now_with_cpu() -> (Ticks, u64) {
     let (now, (then, cpu)) = (clock::now(), LAST_CPU.get());
-    match Rate::get().nanos(now.wrapping_sub(then)) {
+    match Rate::get().nanos(Ticks(now.0.wrapping_sub(then.0))) {
         since @ ..CPU_RESOLUTION_NS => (now, cpu + since),
         _ => {
             read_cpu();
@@ -92,7 +92,7 @@ fn now_with_cpu() -> (u64, u64) {
 /// Ends a poll, even one that panics.
 struct Polling<'a, L: Level, P: Probe> {
     times: &'a mut Times,
-    last_poll: &'a mut (u64, u64),
+    last_poll: &'a mut (Ticks, Ticks),
     probe: &'a mut P,
     cpu_at_start: u64,
     level: PhantomData<L>,
@@ -102,22 +102,22 @@ impl<L: Level, P: Probe> Drop for Polling<'_, L, P> {
     #[inline]
     fn drop(&mut self) {
         self.last_poll.1 = clock::now();
-        let ticks = self.last_poll.1.saturating_sub(self.last_poll.0);
+        let ticks = self.last_poll.1 - self.last_poll.0;
         if L::CPU {
             self.times.cpu += match Rate::get().nanos(ticks) {
                 nanos @ ..CPU_RESOLUTION_NS => nanos,
                 nanos => read_cpu().saturating_sub(self.cpu_at_start).min(nanos),
             };
         }
-        self.times.busy += ticks;
-        self.times.longest = self.times.longest.max(ticks);
+        self.times.busy += ticks.0;
+        self.times.longest = self.times.longest.max(ticks.0);
         self.probe.update();
     }
 }
 
 impl<L: Level, P: Probe> Meter<L, P> {
     pub(super) fn new(probe: Option<P>) -> Meter<L, P> {
-        Meter { times: Times::default(), last_poll: (0, 0), tap: None, probe, level: PhantomData }
+        Meter { times: Times::default(), last_poll: Default::default(), tap: None, probe, level: PhantomData }
     }
 
     pub(super) fn take_probe(&mut self) -> Option<P> {
@@ -126,16 +126,16 @@ impl<L: Level, P: Probe> Meter<L, P> {
 
     /// Counts the time since the last poll.
     #[inline]
-    fn end_gap(&mut self, now: u64) {
+    fn end_gap(&mut self, now: Ticks) {
         if self.times.polls == 0 {
             return;
         }
-        let gap = now.saturating_sub(self.last_poll.1);
+        let gap = (now - self.last_poll.1).0;
         let scheduled = match &self.tap {
             Some((tap, _)) if L::WAKES => Some(tap.woken.swap(0, Relaxed)).filter(|&woken| woken != 0),
             _ => None,
         };
-        let scheduled = scheduled.map_or(0, |woken| now.saturating_sub(woken).min(gap));
+        let scheduled = scheduled.map_or(0, |woken| now.0.saturating_sub(woken).min(gap));
         self.times.scheduled += scheduled;
         self.times.idle += gap - scheduled;
     }
@@ -167,7 +167,7 @@ impl<L: Level, P: Probe> Meter<L, P> {
         }
         let Times { polls, busy, idle, scheduled, longest, cpu } = self.times;
         let rate = Rate::get();
-        let [busy, idle, scheduled, longest] = [busy, idle, scheduled, longest].map(|ticks| rate.nanos(ticks));
+        let [busy, idle, scheduled, longest] = [busy, idle, scheduled, longest].map(|ticks| rate.nanos(Ticks(ticks)));
         let times = Times { polls, busy, idle, scheduled, longest, cpu: cpu.min(busy) };
         Some((times, if outcome == Outcome::Completed { probe.finish() } else { probe.cancelled() }))
     }

@@ -19,7 +19,7 @@ mod profile;
 #[cfg(feature = "perf")]
 pub use perf::{PerfCount, PerfEvent, PerfProbe, PerfUnavailable};
 #[doc(inline)]
-pub use pollcatch_report::payload::Outcome;
+pub use pollcatch_report::format::Outcome;
 pub use probe::Probe;
 pub use profile::{OnReport, Profile, Report};
 

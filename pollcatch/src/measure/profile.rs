@@ -2,12 +2,11 @@
 
 use super::meter::{Meter, Times};
 use super::{Full, Level, Outcome, Probe};
-use crate::catcher::shielded;
 use crate::clock;
+use crate::warn::shielded;
 use crate::warn::warn_once;
-use asprof::__private::Library;
 use asprof::{ErrorKind, Event};
-use pollcatch_report::payload::{FuturePollV1, FutureV1};
+use pollcatch_report::format::{FuturePollV1, FutureV1};
 use pollcatch_report::text::{Nanos, printable};
 use std::fmt;
 use std::pin::Pin;
@@ -151,7 +150,7 @@ impl<L: Level, P: Probe, C: OnReport<P>> Reporting<L, P, C> {
         let Some((times, probes)) = self.meter.finish(outcome) else { return };
         let (cpu_ns, scheduled_ns) = (L::CPU.then_some(times.cpu), L::WAKES.then_some(times.scheduled));
         let report = Report { label: self.label, outcome, times, cpu_ns, scheduled_ns, probes };
-        if Library::current().is_some() {
+        if asprof::is_loaded() {
             let mut values = Vec::new();
             P::record(&report.probes, &mut |name, value| values.push((name, value)));
             report.emit(values);
@@ -237,13 +236,15 @@ impl<F: Future, L: Level, P: Probe, C: OnReport<P>> Future for Profile<F, L, P, 
         static SAMPLED_POLL: Event = Event::new(FuturePollV1::NAME);
         let this = self.project();
         let reporting = this.reporting;
-        let mark = || Library::current().and_then(Library::sample_mark);
-        let before = mark();
+        let before = asprof::SampleMark::current();
         reporting.polling = true;
         let poll = reporting.meter.poll(this.future, context);
         reporting.polling = false;
-        if before.is_some() && mark() != before {
-            let (start, end) = reporting.meter.last_poll;
+        let (start, end) = reporting.meter.last_poll;
+        // A `Catcher`'s own samples do not move the mark, but it takes them only of polls that are long.
+        if before.is_some()
+            && (asprof::SampleMark::current() != before || end - start >= crate::slot::SETTINGS.threshold.get() / 2)
+        {
             emit(
                 &SAMPLED_POLL,
                 &FuturePollV1 { interval: clock::interval(start, end), label: reporting.label }.encode(),

@@ -1,10 +1,10 @@
-//! Calls into the OS, and the cells that let one thread read another's references.
+//! Calls into the OS, and the cell that lets one thread read another's references.
 
 mod shared;
 #[cfg_attr(not(target_os = "linux"), path = "thread_unsupported.rs")]
 mod thread;
 
-pub(crate) use shared::{SharedRef, SharedStr};
+pub(crate) use shared::*;
 pub(crate) use thread::*;
 
 /// What a thread has used so far.
@@ -13,12 +13,10 @@ pub(crate) struct Usage {
     pub(crate) cpu_ns: u64,
     /// How often it has gone to sleep.
     pub(crate) sleeps: Option<u64>,
-    /// Whether it is asleep now.
-    pub(crate) asleep: Option<bool>,
 }
 
 #[cfg(unix)]
-fn read_clock(clock: libc::clockid_t) -> Option<u64> {
+pub(crate) fn read_clock(clock: libc::clockid_t) -> Option<u64> {
     let mut time = std::mem::MaybeUninit::<libc::timespec>::uninit();
     // SAFETY: the call fails on a clock that does not exist, and otherwise fills `time`.
     let time = unsafe { (libc::clock_gettime(clock, time.as_mut_ptr()) == 0).then(|| time.assume_init()) }?;

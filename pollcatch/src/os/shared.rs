@@ -1,8 +1,8 @@
-//! Cells that one thread writes with plain stores, and others read.
+//! A cell that one thread writes with plain stores, and others read.
 
 use std::ptr;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicPtr, AtomicUsize, fence};
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 /// An `Option<&'static T>`.
 #[derive(Debug)]
@@ -26,37 +26,13 @@ impl<T: Sync> SharedRef<T> {
     }
 }
 
-/// A `&'static str`. It is two words, so a version number, odd during a write, tells a reader if they belong together.
-///
-/// Only the thread that holds the enclosing `Slot` may call `set`.
-#[derive(Debug, Default)]
-pub(crate) struct SharedStr {
-    version: AtomicUsize,
-    start: AtomicPtr<u8>,
-    len: AtomicUsize,
-}
-
-impl SharedStr {
-    #[inline]
-    pub(crate) fn set(&self, text: &'static str) {
-        let version = self.version.load(Relaxed);
-        self.version.store(version.wrapping_add(1), Relaxed);
-        fence(Release);
-        self.start.store(text.as_ptr().cast_mut(), Relaxed);
-        self.len.store(text.len(), Relaxed);
-        self.version.store(version.wrapping_add(2), Release);
-    }
-
-    /// Empty if it was never set, or is being set.
-    #[inline]
-    pub(crate) fn get(&self) -> &'static str {
-        let version = self.version.load(Acquire);
-        let (start, len) = (self.start.load(Relaxed), self.len.load(Relaxed));
-        fence(Acquire);
-        if version & 1 == 1 || version != self.version.load(Relaxed) || start.is_null() {
-            return "";
-        }
-        // SAFETY: there is one writer, and no write overlapped the reads, so both words are of one `&'static str`.
-        unsafe { str::from_utf8_unchecked(std::slice::from_raw_parts(start, len)) }
-    }
+/// The first two words of a value, whatever they hold. Those beyond its size are 0.
+#[cfg(feature = "tokio")]
+pub(crate) fn leading_words<T>(value: &T) -> [usize; 2] {
+    let mut words = [0; 2];
+    let copy = std::hint::black_box(ptr::copy_nonoverlapping::<u8> as unsafe fn(_, _, _));
+    // SAFETY: both sides have that many bytes. The copy is made through a pointer that the compiler cannot follow, so
+    // any padding arrives as whatever bytes are there.
+    unsafe { copy(ptr::from_ref(value).cast(), words.as_mut_ptr().cast(), size_of::<T>().min(size_of_val(&words))) };
+    words
 }

@@ -2,7 +2,7 @@
 
 use super::Usage;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Thread {
     pub(crate) id: u32,
 }
@@ -15,27 +15,22 @@ impl Thread {
     pub(crate) fn name(&self) -> String {
         String::new()
     }
+}
 
-    pub(crate) fn usage(&self) -> Option<Usage> {
-        None
-    }
+pub(crate) fn thread_name(_: u32) -> String {
+    String::new()
+}
+
+pub(crate) fn runnable_time() -> Option<std::time::Duration> {
+    None
+}
+
+pub(crate) fn cores() -> u64 {
+    0
 }
 
 pub(crate) fn own_usage() -> Usage {
-    Usage { cpu_ns: super::thread_cpu_ns(), sleeps: None, asleep: None }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Sampler {}
-
-impl Sampler {
-    pub(crate) fn new(_: i32) -> Option<Sampler> {
-        None
-    }
-
-    pub(crate) fn sample(&self, _: &Thread) -> bool {
-        match *self {}
-    }
+    Usage { cpu_ns: super::thread_cpu_ns(), sleeps: None }
 }
 
 pub(crate) fn wake_promptly() {}

@@ -1,0 +1,105 @@
+//! Points a loaded object's calls of a C function at another function.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+const DT_PLTRELSZ: u64 = 2;
+const DT_STRTAB: u64 = 5;
+const DT_SYMTAB: u64 = 6;
+const DT_RELA: u64 = 7;
+const DT_RELASZ: u64 = 8;
+const DT_JMPREL: u64 = 23;
+/// The relocations that fill a slot with a function's address: `GLOB_DAT` and `JUMP_SLOT`.
+const SLOT_TYPES: &[u64] = match () {
+    () if cfg!(target_arch = "x86_64") => &[6, 7],
+    () if cfg!(target_arch = "aarch64") => &[1025, 1026],
+    () => &[],
+};
+
+/// A program or library in this process.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Object {
+    bias: usize,
+    dynamic: usize,
+    /// The segment that it was found by.
+    pub(crate) code: Range<usize>,
+    pub(crate) path: String,
+}
+
+impl Object {
+    /// The object that holds this function. The caller keeps it loaded for as long as it uses the result.
+    pub(crate) fn holding(function: usize) -> Option<Object> {
+        unsafe extern "C" fn visit(info: *mut libc::dl_phdr_info, _: usize, search: *mut c_void) -> c_int {
+            // SAFETY: the loader passes a valid description, and `search` is the pair below, borrowed for the call.
+            let (info, (function, found)) = unsafe { (&*info, &mut *search.cast::<(usize, Option<Object>)>()) };
+            // SAFETY: the loader's description has that many headers.
+            let headers = unsafe { std::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()) };
+            let bias = info.dlpi_addr as usize;
+            let segments = |kind: u32| {
+                let of_kind = headers.iter().filter(move |header| header.p_type == kind);
+                of_kind.map(|header| bias + header.p_vaddr as usize..bias + (header.p_vaddr + header.p_memsz) as usize)
+            };
+            let code = segments(libc::PT_LOAD).find(|segment| segment.contains(function));
+            *found = code.zip(segments(libc::PT_DYNAMIC).next()).map(|(code, dynamic)| {
+                // SAFETY: the name is null or a C string.
+                let path = unsafe { info.dlpi_name.as_ref().map(|name| CStr::from_ptr(name).to_string_lossy()) };
+                Object { bias, dynamic: dynamic.start, code, path: path.unwrap_or_default().into() }
+            });
+            found.is_some().into()
+        }
+
+        let mut search: (usize, Option<Object>) = (function, None);
+        // SAFETY: `visit` takes the pointer for what it is.
+        unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut search).cast()) };
+        search.1
+    }
+
+    fn entry(&self, tag: u64) -> Option<usize> {
+        // SAFETY: the dynamic section is pairs of words up to one whose tag is 0, and the object is still loaded.
+        let entries = (0..).map(|index| unsafe { *(self.dynamic as *const [u64; 2]).add(index) });
+        entries.take_while(|&[tag, _]| tag != 0).find(|&[found, _]| found == tag).map(|[_, value]| value as usize)
+    }
+
+    /// glibc adds the bias to these entries as it loads, and other loaders do not.
+    fn table(&self, tag: u64) -> Option<usize> {
+        self.entry(tag).map(|address| if address < self.bias { address + self.bias } else { address })
+    }
+
+    /// Redirects the object's calls of `name`. Returns what they called before, or `None` if it makes none.
+    ///
+    /// # Safety
+    ///
+    /// `replacement` must be a function of the same type, which may stand in for it for the rest of the process.
+    pub(crate) unsafe fn redirect(&self, name: &CStr, replacement: usize) -> Option<usize> {
+        let (symbols, strings) = (self.table(DT_SYMTAB)?, self.table(DT_STRTAB)?);
+        let mut earlier = None;
+        for (table, size) in [(DT_JMPREL, DT_PLTRELSZ), (DT_RELA, DT_RELASZ)] {
+            let Some((table, size)) = self.table(table).zip(self.entry(size)).filter(|_| !SLOT_TYPES.is_empty()) else {
+                continue;
+            };
+            // SAFETY: on both architectures a relocation is three words, and the loader has read this table so.
+            for &[offset, info, _] in unsafe { std::slice::from_raw_parts(table as *const [u64; 3], size / 24) } {
+                // SAFETY: such a relocation names a symbol of 24 bytes, which starts with the offset of its name.
+                let is_wanted = SLOT_TYPES.contains(&(info & 0xffff_ffff))
+                    && unsafe {
+                        let name_offset = *((symbols + 24 * (info >> 32) as usize) as *const u32);
+                        CStr::from_ptr((strings + name_offset as usize) as *const c_char) == name
+                    };
+                let slot = self.bias + offset as usize;
+                // SAFETY: the slot is an aligned word of the object's data, which others only read. Its page stays
+                // writable, as the library leaves those that it patches.
+                unsafe {
+                    let page = libc::sysconf(libc::_SC_PAGESIZE) as usize;
+                    if is_wanted
+                        && libc::mprotect((slot / page * page) as *mut c_void, page, libc::PROT_READ | libc::PROT_WRITE)
+                            == 0
+                    {
+                        earlier = Some(AtomicUsize::from_ptr(slot as *mut usize).swap(replacement, Ordering::SeqCst));
+                    }
+                }
+            }
+        }
+        earlier
+    }
+}

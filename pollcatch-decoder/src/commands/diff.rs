@@ -1,0 +1,61 @@
+//! `diff`: what has changed between two recordings.
+
+use crate::filter::Filter;
+use crate::model::{Diff, Side};
+use crate::polls::Reading;
+use crate::sources::Inputs;
+use crate::{output, page, terminal};
+use anyhow::{Result, ensure};
+use pollcatch_report::Options;
+use pollcatch_report::causes::Ranking;
+use std::path::PathBuf;
+
+#[derive(Debug, clap::Args)]
+pub struct Arguments {
+    /// The recording from before: a file or a folder
+    old: PathBuf,
+    /// The recording from after
+    new: PathBuf,
+    /// Print one JSON object
+    #[arg(long, conflicts_with = "html")]
+    json: bool,
+    /// Write one self-contained page; the default for a file named *.html
+    #[arg(long)]
+    html: bool,
+    /// Write to this file instead of standard output
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// Count this crate as the program's own; may be repeated
+    #[arg(long, value_name = "CRATE")]
+    own: Vec<String>,
+    /// Name a stripped program's frames from this binary, debug file or folder of them; may be repeated
+    #[arg(long, value_name = "PATH")]
+    debug: Vec<PathBuf>,
+}
+
+/// Reads one set of recordings into the ranking.
+pub fn side(inputs: &Inputs, filter: &Filter, mut ranking: Ranking) -> Result<Side> {
+    let options = Options { min_ns: ranking.limit_ns.unwrap_or(0), ..Options::default() };
+    let reading = Reading::of(inputs, filter, options, |_| Ok(()), |poll| _ = ranking.add(&poll))?;
+    Ok(Side { reading, summary: ranking.finish() })
+}
+
+pub fn run(Arguments { old, new, json, html, output: file, own, debug }: Arguments) -> Result<()> {
+    let read = |path: &PathBuf| {
+        let side = side(&Inputs::one(path, &debug), &Filter::default(), Ranking::new(&own))?;
+        ensure!(
+            side.reading.coverage.saw_polls(),
+            "{}: no polls were seen, so there is nothing to compare",
+            path.display()
+        );
+        Ok(side)
+    };
+    let (diff, file) = (Diff::new(&read(&old)?, &read(&new)?, &own), file.as_deref());
+    if json {
+        output::save(file, |out| output::json_line(out, &diff))
+    } else if html || file.is_some_and(output::is_page) {
+        output::save(file, |out| page::write_diff(out, &diff))
+    } else {
+        output::save_styled(file, |out| terminal::write_diff(out, &diff))
+    }
+}

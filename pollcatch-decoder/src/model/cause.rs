@@ -1,0 +1,257 @@
+//! One cause.
+
+use crate::output;
+use pollcatch_report::causes::{Cause, Places, advice};
+use pollcatch_report::text::{Nanos, counted, prefix, short_path};
+use pollcatch_report::{Holder, Span, Tally, sum, symbols};
+use serde::Serialize;
+use std::collections::BTreeMap;
+use std::hash::Hash;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+#[derive(Clone, Debug, Serialize)]
+pub struct SpanJson {
+    name: Arc<str>,
+    fields: BTreeMap<Arc<str>, Arc<str>>,
+}
+
+impl SpanJson {
+    pub fn new(span: &Span) -> SpanJson {
+        SpanJson { name: Arc::clone(&span.name), fields: span.fields.iter().cloned().collect() }
+    }
+
+    pub fn describe(spans: &[Span]) -> String {
+        spans.iter().map(ToString::to_string).collect::<Vec<_>>().join(", in ")
+    }
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct HolderJson {
+    function: Option<String>,
+    file: Option<Arc<str>>,
+    line: Option<u32>,
+    thread_name: Arc<str>,
+    certain: bool,
+}
+
+impl HolderJson {
+    pub fn of(holder: &Holder, places: &mut Places) -> HolderJson {
+        let frame = places.frame(&holder.stack);
+        HolderJson {
+            function: frame.as_deref().map(symbols::name),
+            file: frame.as_ref().and_then(|frame| frame.file.clone()),
+            line: frame.map(|frame| frame.line).filter(|&line| line > 0),
+            thread_name: Arc::clone(&holder.thread_name),
+            certain: holder.certain,
+        }
+    }
+
+    /// `is_first` if it is the likeliest.
+    pub fn describe(&self, is_first: bool) -> String {
+        let how = if self.certain {
+            "held by"
+        } else if is_first {
+            "likely held by"
+        } else {
+            "or by"
+        };
+        let place = self.file.as_ref().zip(self.line).map(|(file, line)| format!("  {}:{line}", short_path(file)));
+        let function = self.function.as_deref().unwrap_or("unnamed code");
+        format!("{how} {function}{}, on thread {}", place.unwrap_or_default(), self.thread_name)
+    }
+}
+
+#[derive(Clone, Debug, Serialize)]
+struct Site {
+    name: Arc<str>,
+    count: u64,
+}
+
+#[derive(Clone, Debug, Serialize)]
+struct Call {
+    function: Option<Arc<str>>,
+    ns: u64,
+}
+
+#[derive(Clone, Debug, Serialize)]
+struct Place {
+    file: Arc<str>,
+    line: u32,
+    ns: u64,
+}
+
+#[derive(Clone, Debug, Serialize)]
+struct Waited {
+    kind: &'static str,
+    target: Option<Arc<str>>,
+    total_ns: u64,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct CauseJson {
+    pub id: String,
+    pub title: String,
+    pub function: Option<String>,
+    pub file: Option<Arc<str>>,
+    pub line: Option<u32>,
+    /// The text of that line, if the file is at hand.
+    pub source: Option<String>,
+    pub count: u64,
+    pub unfinished: u64,
+    pub total_ns: u64,
+    pub p50_ns: u64,
+    pub p99_ns: u64,
+    pub max_ns: u64,
+    pub samples: u64,
+    processes: usize,
+    all_workers_held_ns: Option<u64>,
+    activity: Option<&'static str>,
+    activity_ns: BTreeMap<&'static str, u64>,
+    labels: Vec<Site>,
+    spawned_at: Vec<Site>,
+    calls: Vec<Call>,
+    places: Vec<Place>,
+    waited_on: Vec<Waited>,
+    holders: Vec<HolderJson>,
+    spans: Vec<SpanJson>,
+    /// What it did, in words.
+    pub state: String,
+    /// The rest, in words.
+    pub details: Vec<String>,
+    pub advice: &'static str,
+    pub folded_stack: Vec<String>,
+    frames: Vec<String>,
+    lines: Vec<Option<String>>,
+}
+
+fn percent(part: u64, whole: u64) -> f64 {
+    (part as f64 * 100.0 / whole.max(1) as f64).round()
+}
+
+/// The items that each took a tenth or more, with their shares.
+fn shares<K: Ord + Hash + Clone>(tally: &Tally<K>, name: impl Fn(&K) -> String) -> Vec<String> {
+    let ranked = tally.ranked();
+    let whole = sum(ranked.iter().map(|&(_, nanos)| nanos));
+    let large = ranked.iter().filter(|&&(_, nanos)| percent(nanos, whole) >= 10.0);
+    large.map(|(key, nanos)| format!("{:.0}% {}", percent(*nanos, whole), name(key))).collect()
+}
+
+/// The line of source, unless the file has changed since the recording began.
+fn source_line(cause: &Cause, recorded_unix_ns: i64) -> Option<String> {
+    let ((file, line), frame) = (cause.line()?, cause.frame()?);
+    let recorded = SystemTime::UNIX_EPOCH + Duration::from_nanos(recorded_unix_ns.try_into().ok()?);
+    let is_at_hand = |path: &std::path::PathBuf| {
+        path.metadata().is_ok_and(|file| {
+            file.is_file() && file.len() < 8 << 20 && file.modified().is_ok_and(|time| time <= recorded)
+        })
+    };
+    let path = Some(Path::new(&*frame.address.as_ref()?.module.root).join(&*file))
+        .filter(|_| file.ends_with(".rs"))
+        .filter(is_at_hand)?;
+    let text = std::fs::read_to_string(path).ok()?;
+    Some(prefix(text.lines().nth(line as usize - 1)?.trim(), 160).into())
+}
+
+impl CauseJson {
+    /// `processes` is how many the recordings are of.
+    pub fn new(cause: &Cause, own: &[String], processes: usize, recorded_unix_ns: i64) -> CauseJson {
+        let (lengths, activities) = (cause.lengths.percentiles().unwrap_or_default(), cause.activities.ranked());
+        let sites =
+            |sites: &Tally<Arc<str>>| sites.ranked().into_iter().map(|(name, count)| Site { name, count }).collect();
+        let (holders, stack) = (cause.holders.ranked(), cause.stack.as_ref().map(|(stack, _)| stack));
+        // A bystander is named in a wait or two by chance, and a holder in most.
+        let holders = holders.iter().take(3).filter(|&&(_, weight)| weight >= holders[0].1 / 8).cloned();
+        let holder = |((function, place, thread_name, certain), _): ((_, Option<(Arc<str>, u32)>, _, _), u64)| {
+            let (file, line) = place.unzip();
+            HolderJson { function, file, line, thread_name, certain }
+        };
+        let (file, line) = cause.line().unzip();
+        let mut json = CauseJson {
+            id: cause.key.id(),
+            title: cause.key.title(),
+            function: cause.key.culprit.as_ref().map(|culprit| culprit.function.clone()),
+            file,
+            line,
+            source: source_line(cause, recorded_unix_ns),
+            count: cause.lengths.count,
+            unfinished: cause.unfinished,
+            total_ns: lengths.total,
+            p50_ns: lengths.p50,
+            p99_ns: lengths.p99,
+            max_ns: lengths.max,
+            samples: cause.samples,
+            processes: cause.runs.len(),
+            all_workers_held_ns: cause.all_held_ns,
+            activity: activities.first().map(|(activity, _)| activity.key()),
+            activity_ns: activities.iter().map(|&(activity, nanos)| (activity.key(), nanos)).collect(),
+            labels: sites(&cause.labels),
+            spawned_at: sites(&cause.spawned_at),
+            calls: cause.calls.ranked().into_iter().map(|(function, ns)| Call { function, ns }).collect(),
+            places: cause.lines.ranked().into_iter().map(|((file, line), ns)| Place { file, line, ns }).collect(),
+            waited_on: (cause.waits.ranked().into_iter())
+                .map(|(wait, total_ns)| Waited { kind: wait.kind.key(), target: wait.target, total_ns })
+                .collect(),
+            holders: holders.map(holder).collect(),
+            spans: cause.spans.iter().map(SpanJson::new).collect(),
+            state: match &activities[..] {
+                [(activity, nanos), ..] if percent(*nanos, lengths.total) >= 95.0 => activity.to_string(),
+                _ => shares(&cause.activities, ToString::to_string).join(", "),
+            },
+            details: Vec::new(),
+            advice: advice(cause),
+            folded_stack: cause.stack.iter().flat_map(|(stack, index)| symbols::folded(stack, *index, own)).collect(),
+            frames: stack.map(output::frames).unwrap_or_default(),
+            lines: stack.map(output::lines).unwrap_or_default(),
+        };
+        json.details = json.describe(cause, processes);
+        json
+    }
+
+    /// `file:line`, as an editor opens it.
+    pub fn place(&self) -> Option<String> {
+        self.file.as_ref().zip(self.line).map(|(file, line)| format!("{}:{line}", short_path(file)))
+    }
+
+    fn describe(&self, cause: &Cause, processes: usize) -> Vec<String> {
+        let mut lines = Vec::new();
+        if self.unfinished > 0 {
+            lines.push(format!(
+                "{} unfinished: still running when the recording ended",
+                counted(self.unfinished, "poll")
+            ));
+        }
+        let waits = cause.waits.ranked();
+        let waits: Vec<_> = waits.iter().filter(|&&(_, nanos)| percent(nanos, self.total_ns) >= 10.0).take(3).collect();
+        lines.extend(waits.iter().map(|(wait, nanos)| match waits.len() {
+            1 => format!("waited {wait}"),
+            _ => format!("waited {} {wait}", Nanos(*nanos)),
+        }));
+        // Many paths or peers, none of which took much by itself.
+        if let Some((wait, _)) =
+            cause.waits.ranked().first().filter(|_| waits.is_empty() && self.activity == Some("blocked"))
+        {
+            lines.push(format!("waited {wait}, among others"));
+        }
+        lines.extend(self.holders.iter().enumerate().map(|(rank, holder)| holder.describe(rank == 0)));
+        let places = shares(&cause.lines, |(file, line)| format!("at {}:{line}", short_path(file)));
+        let calls = shares(&cause.calls, |called| format!("in {}", called.as_deref().unwrap_or("its own code")));
+        lines.extend([places, calls].into_iter().find(|shares| shares.len() > 1).map(|shares| shares.join(", ")));
+        lines.extend((!cause.spans.is_empty()).then(|| format!("during {}", SpanJson::describe(&cause.spans))));
+        for (heading, sites) in [("labelled", &self.labels), ("spawned at", &self.spawned_at)] {
+            let mut listed: Vec<String> =
+                sites.iter().take(3).map(|site| format!("{} ({})", short_path(&site.name), site.count)).collect();
+            listed.extend((sites.len() > 3).then(|| format!("and {} more", sites.len() - 3)));
+            lines.extend((!listed.is_empty()).then(|| format!("{heading} {}", listed.join(", "))));
+        }
+        lines.extend(cause.all_held_ns.map(|nanos| match nanos {
+            0 => "other workers were free meanwhile".into(),
+            _ => format!("every worker of its runtime was held for {}", Nanos(nanos)),
+        }));
+        lines.extend((processes > 1).then(|| format!("seen in {} of {processes} processes", self.processes)));
+        let estimated = if cause.watched > 0 { "; lengths are estimates, from watching the workers" } else { "" };
+        lines.extend((self.samples > 0).then(|| format!("rests on {}{estimated}", counted(self.samples, "sample"))));
+        lines
+    }
+}

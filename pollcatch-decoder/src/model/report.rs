@@ -1,0 +1,342 @@
+//! All that `report` says.
+
+use super::cause::{CauseJson, HolderJson};
+use crate::output;
+use crate::polls::Reading;
+use pollcatch_report::causes::{Cause, DEBUG_SETTING, Places, Starvation, Summary};
+use pollcatch_report::text::{Nanos, counted};
+use pollcatch_report::{Coverage, Poll, Shortage, Tally, WaitKind, sum, symbols};
+use serde::Serialize;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+const UNSAMPLED: &str = "A poll has no stack if no sample landed in it, as when every core is held or the process is \
+                         paused. Its length is still true.";
+
+#[derive(Debug, Serialize)]
+pub struct Period {
+    start: String,
+    end: String,
+    pub start_unix_ns: i64,
+    pub end_unix_ns: i64,
+    recorded_ns: u64,
+}
+
+#[derive(Debug, Serialize)]
+pub struct CoverageJson {
+    pub summary: Vec<String>,
+    polls_seen: Option<u64>,
+    threshold_ns: Option<u64>,
+    sampled_polls: u64,
+    sampled_only: bool,
+    wrapped_only: bool,
+    lost: u64,
+    partial: bool,
+    uncovered: Vec<String>,
+    workers_watched: u64,
+}
+
+#[derive(Debug, Serialize)]
+struct Process {
+    host: String,
+    process_id: u32,
+    program: String,
+    build_id: String,
+}
+
+#[derive(Debug, Serialize)]
+pub struct LackOfCpu {
+    pub polls: u64,
+    pub total_ns: u64,
+    max_ns: u64,
+    /// By `waiting_for_core`, `throttled` and `paused`.
+    kinds_ns: BTreeMap<&'static str, u64>,
+    workers: Option<u32>,
+    cores: Option<u64>,
+    quota_cores: Option<f64>,
+    /// A headline, then the details.
+    pub text: Vec<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Busy {
+    total_ns: u64,
+    longest_ns: u64,
+    pub headline: String,
+    pub advice: &'static str,
+    pub places: Vec<CauseJson>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Stuck {
+    process_id: Option<u32>,
+    thread_id: u64,
+    thread_name: Option<Arc<str>>,
+    duration_ns: u64,
+    holders: Vec<HolderJson>,
+    /// A headline, then its stack and what it waits on.
+    pub text: Vec<String>,
+}
+
+/// A function in a profile that has no polls.
+#[derive(Clone, Debug, Serialize)]
+pub struct Hot {
+    pub function: String,
+    /// The samples in its own code, and those anywhere below it.
+    pub self_samples: u64,
+    pub total_samples: u64,
+    pub share: f64,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Report {
+    pub period: Period,
+    pub coverage: CoverageJson,
+    /// What a reader must know before the rest.
+    pub alerts: Vec<String>,
+    /// The period, the processes, the coverage and the filters, in words.
+    pub header: Vec<String>,
+    pub verdict: Option<String>,
+    pub long_polls: u64,
+    excused: u64,
+    pub total_ns: u64,
+    pub lack_of_cpu: Option<LackOfCpu>,
+    pub stuck: Vec<Stuck>,
+    pub causes: Vec<CauseJson>,
+    pub busy: Option<Busy>,
+    pub excused_places: Vec<CauseJson>,
+    pub hottest: Vec<Hot>,
+    processes: Vec<Process>,
+    pub notes: Vec<String>,
+    warnings: Vec<String>,
+}
+
+fn lack_of_cpu(starvation: &Starvation, coverage: &Coverage) -> Option<LackOfCpu> {
+    let kinds = starvation.kinds.ranked();
+    let process = coverage.processes.get(&starvation.run);
+    let (workers, cores) =
+        (Some(starvation.workers).filter(|&workers| workers > 0), process.map(|process| process.cores));
+    let quota_cores = process.map(|process| process.quota_millicores as f64 / 1000.0).filter(|&quota| quota > 0.0);
+    let mut text = vec![format!(
+        "Lack of CPU took {}, and up to {} in one poll. It alone made {} long. No function is at fault for this.",
+        Nanos(starvation.total_ns),
+        Nanos(starvation.max_ns),
+        counted(starvation.polls, "poll")
+    )];
+    text.extend(kinds.iter().map(|(kind, nanos)| format!("{} {kind}", Nanos(*nanos))));
+    let numbers = [
+        workers.map(|workers| counted(workers.into(), "worker")),
+        cores.map(|cores| counted(cores, "core")),
+        quota_cores.map(|quota| format!("a quota of {quota} cores")),
+    ];
+    text.extend(
+        Some(numbers.into_iter().flatten().collect::<Vec<_>>().join(", ")).filter(|numbers| !numbers.is_empty()),
+    );
+    text.push(format!(
+        "fix: {}",
+        match kinds.first()?.0 {
+            Shortage::Cores => "Run fewer workers and other threads, or give the process more cores.",
+            Shortage::Throttled => "Raise the CPU limit, or run no more workers than it has cores.",
+            Shortage::Paused => "Find what stops the process: a signal, a debugger, a freezer, or the machine's host.",
+        }
+    ));
+    let kinds_ns = kinds.iter().map(|&(kind, nanos)| (kind.key(), nanos)).collect();
+    let &Starvation { polls, total_ns, max_ns, .. } = starvation;
+    Some(LackOfCpu { polls, total_ns, max_ns, kinds_ns, workers, cores, quota_cores, text })
+}
+
+fn stuck(poll: &Poll, places: &mut Places) -> Stuck {
+    let name = poll.thread_name.as_deref().unwrap_or_default();
+    let mut text = vec![format!("thread {} ({name}), for at least {}", poll.thread_id, Nanos(poll.duration_ns))];
+    if let Some(stack) = poll.stack() {
+        let lines = symbols::folded(&stack, places.index(&stack), &places.own);
+        text.extend(lines.into_iter().filter(|line| !line.starts_with("from (")));
+    }
+    let wait = poll
+        .samples
+        .iter()
+        .map(|sample| (sample.wait.clone(), sample.weight_ns))
+        .collect::<Tally<_>>()
+        .heaviest()
+        .flatten();
+    text.extend(wait.iter().map(|wait| format!("waits {wait}")));
+    let holders: Vec<HolderJson> = poll.holders.iter().map(|holder| HolderJson::of(holder, places)).collect();
+    text.extend(holders.iter().enumerate().map(|(rank, holder)| holder.describe(rank == 0)));
+    if poll.sought_holders && holders.is_empty() && wait.is_some_and(|wait| wait.kind == WaitKind::Lock) {
+        text.push("no thread seems to hold the lock, so its guard may be held across an `await`".into());
+    }
+    let (process_id, thread_id, thread_name) = (poll.process_id, poll.thread_id, poll.thread_name.clone());
+    Stuck { process_id, thread_id, thread_name, duration_ns: poll.duration_ns, holders, text }
+}
+
+/// The line that sums up the findings, unless no polls were seen.
+fn verdict(reading: &Reading, summary: &Summary, total_ns: u64) -> Option<String> {
+    let excused = match summary.excused_polls {
+        0 => String::new(),
+        count => format!(" Left out as excused: {}.", counted(count, "poll")),
+    };
+    let is_partial = !reading.coverage.blind_spots().is_empty();
+    let partial = if is_partial { " Part of the program was not watched." } else { "" };
+    let busy = if summary.busy.is_empty() { "" } else { " But the runtime was busy." };
+    Some(match (summary.at_fault, summary.starvation.polls) {
+        (0, _) if reading.kept == 0 => reading.none_found()? + busy,
+        (0, 0) if is_partial => {
+            format!("Part of the program was not watched. In the rest, no poll is to blame.{excused}{busy}")
+        }
+        (0, 0) => format!("No poll is to blame.{excused}{busy}"),
+        (0, starved) => {
+            format!("{} lacked a CPU, and no function is to blame.{excused}{partial}", counted(starved, "long poll"))
+        }
+        (count, _) => {
+            let causes = counted(summary.causes.len() as u64, "cause");
+            format!("{} took {}, with {causes}.{excused}{partial}", counted(count, "long poll"), Nanos(total_ns))
+        }
+    })
+}
+
+/// What to do about causes that lack a line or a stack. A stripped binary has a warning of its own.
+fn notes(causes: &[Cause]) -> Vec<String> {
+    let stacks = || {
+        causes
+            .iter()
+            .filter_map(|cause| Some((cause, &cause.stack.as_ref()?.0)))
+            .filter(|(_, stack)| !symbols::is_stripped(stack))
+    };
+    let is_ours = |stack: &pollcatch_report::Stack| stack.iter().any(|frame| frame.address.is_some());
+    // The standard library comes with lines of its own, so only the program's count.
+    let has_lines = stacks().flat_map(|(_, stack)| stack.iter()).any(|frame| {
+        frame.file.as_ref().is_some_and(|file| !file.starts_with("/rustc/") && !file.starts_with("library/"))
+    });
+    let lacks_lines = (!has_lines && stacks().any(|(_, stack)| is_ours(stack))).then(|| {
+        format!("For lines and inlined functions, add this to Cargo.toml. If it is there already, give the program with --debug.\n{DEBUG_SETTING}")
+    });
+    let is_old = stacks().any(|(cause, stack)| !is_ours(stack) && !cause.key.is_own()).then(|| {
+        format!("Where a library's function leads, yours may have been inlined. To see it, record with a current `Catcher`, and add this to Cargo.toml.\n{DEBUG_SETTING}")
+    });
+    let unsampled = causes.iter().any(|cause| cause.stack.is_none()).then(|| UNSAMPLED.into());
+    [lacks_lines.or(is_old), unsampled].into_iter().flatten().collect()
+}
+
+fn header(reading: &Reading, alerts: &[String]) -> Vec<String> {
+    let coverage = &reading.coverage;
+    let period = coverage.period.map(|(start, end)| {
+        format!("From {} to {} UTC, {} recorded.", output::date(start), output::date(end), Nanos(coverage.recorded_ns))
+    });
+    let distinct = |field: fn(&pollcatch_report::format::ProcessV1) -> &String| {
+        coverage.processes.values().map(field).collect::<std::collections::BTreeSet<_>>().len() as u64
+    };
+    let processes = coverage.processes.values().next().map(|first| match coverage.processes.len() {
+        1 => format!("{}, process {} on {}.", first.program, first.process_id, first.host),
+        count => {
+            let (hosts, builds) = (
+                counted(distinct(|process| &process.host), "host"),
+                counted(distinct(|process| &process.build_id), "build"),
+            );
+            format!("{count} processes on {hosts}, of {builds}.")
+        }
+    });
+    let summary = coverage.summary().into_iter().chain(coverage.losses()).filter(|line| !alerts.contains(line));
+    period.into_iter().chain(processes).chain(summary).chain(reading.filter.clone()).collect()
+}
+
+impl Report {
+    pub fn new(reading: &Reading, summary: &Summary, own: &[String], hottest: Vec<Hot>) -> Report {
+        let (coverage, (start, end)) = (&reading.coverage, reading.period.unwrap_or_default());
+        let causes = |causes: &[Cause]| -> Vec<CauseJson> {
+            causes
+                .iter()
+                .map(|cause| {
+                    CauseJson::new(cause, own, coverage.processes.len(), coverage.period.unwrap_or_default().0)
+                })
+                .collect()
+        };
+        let total = |causes: &[Cause]| sum(causes.iter().map(|cause| cause.lengths.total));
+        let mut alerts =
+            [coverage.blind_spots(), coverage.gaps.iter().map(|gap| gap.explain()).collect(), coverage.losses()]
+                .concat();
+        alerts.extend(coverage.summary().pop().filter(|_| !coverage.saw_polls() && hottest.is_empty()));
+        if !summary.stuck.is_empty() {
+            alerts
+                .push(format!("{} had not ended when the recording did.", counted(summary.stuck.len() as u64, "poll")));
+        }
+        let busy = (!summary.busy.is_empty()).then(|| Busy {
+            total_ns: total(&summary.busy),
+            longest_ns: summary.busy_longest_ns,
+            headline: format!(
+                "The runtime was busy: workers ran short polls without a rest for {} in all, and for up to {} at a stretch.",
+                Nanos(total(&summary.busy)),
+                Nanos(summary.busy_longest_ns)
+            ),
+            advice: "Limit how many such tasks run at once, move the work to `spawn_blocking`, or find the loop that never waits.",
+            places: causes(&summary.busy),
+        });
+        let mut places = Places::new(own);
+        Report {
+            period: Period {
+                start: output::utc(start, 3),
+                end: output::utc(end, 3),
+                start_unix_ns: start,
+                end_unix_ns: end,
+                recorded_ns: coverage.recorded_ns,
+            },
+            coverage: CoverageJson {
+                summary: coverage.summary(),
+                polls_seen: coverage.threshold_ns.map(|_| coverage.polls_seen.total()),
+                threshold_ns: coverage.threshold_ns,
+                sampled_polls: coverage.sampled_polls,
+                sampled_only: coverage.sampled_polls > 0 && !coverage.caught_any(),
+                wrapped_only: coverage.wrapped_only(),
+                lost: coverage.lost(),
+                partial: !coverage.blind_spots().is_empty(),
+                uncovered: coverage.uncovered.iter().cloned().collect(),
+                workers_watched: coverage.workers_watched,
+            },
+            header: header(reading, &alerts),
+            alerts,
+            verdict: verdict(reading, summary, total(&summary.causes)),
+            long_polls: summary.at_fault + summary.starvation.polls,
+            excused: summary.excused_polls,
+            total_ns: total(&summary.causes),
+            lack_of_cpu: lack_of_cpu(&summary.starvation, coverage),
+            stuck: summary.stuck.iter().map(|poll| stuck(poll, &mut places)).collect(),
+            causes: causes(&summary.causes),
+            busy,
+            excused_places: causes(&summary.excused),
+            hottest,
+            processes: (coverage.processes.values().cloned())
+                .map(|process| Process {
+                    host: process.host,
+                    process_id: process.process_id,
+                    program: process.program,
+                    build_id: process.build_id,
+                })
+                .collect(),
+            notes: notes(&summary.causes),
+            warnings: reading.gaps.warnings.clone(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use pollcatch_report::{Address, Frame, PollSample};
+
+    fn notes_on(symbols: &[&str], file: Option<&str>) -> String {
+        let address = Some(Address { module: Arc::default(), offset: 1 });
+        let frame = |symbol: &&str| {
+            Arc::new(Frame { address: address.clone(), file: file.map(Into::into), ..Frame::new("app", symbol) })
+        };
+        let samples = vec![PollSample { stack: symbols.iter().map(frame).collect(), ..PollSample::default() }];
+        notes(&pollcatch_report::causes::rank(&[Poll { duration_ns: 10, samples, ..Poll::default() }], &[]).causes)
+            .concat()
+    }
+
+    #[test]
+    fn advice_is_given_only_where_it_would_help() {
+        assert!(notes_on(&["std::fs::read::inner", "app::load"], None).ends_with(DEBUG_SETTING));
+        assert_eq!(notes_on(&[], None), UNSAMPLED);
+        assert_eq!(notes_on(&["app::load"], Some("src/main.rs")), "");
+        assert_eq!(notes_on(&["", ""], None), "");
+    }
+}

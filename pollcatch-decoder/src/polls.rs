@@ -1,0 +1,127 @@
+//! Reads the polls that a command is about, one at a time, and keeps all that is known of what they leave out.
+
+use crate::filter::Filter;
+use crate::input::{self, Gaps};
+use crate::output;
+use crate::sources::Inputs;
+use anyhow::{Result, bail};
+use asprof_jfr::Chunk;
+use pollcatch_report::format::Seen;
+use pollcatch_report::symbols::{self, DebugFiles};
+use pollcatch_report::text::Nanos;
+use pollcatch_report::{Analysis, Coverage, Options, Poll, Source};
+use std::collections::BTreeSet;
+
+const STRIPPED: &str = "function names are missing, because the program's binary was stripped. Give the file from \
+                        before it was stripped, or its debug file, with --debug PATH";
+const STRIPPED_FOR_GOOD: &str = "function names are missing, because the program's binary was stripped or could not be \
+                                 read; build it with `strip = \"debuginfo\"` or `strip = false`";
+
+pub struct Reading {
+    pub coverage: Coverage,
+    pub gaps: Gaps,
+    pub loose_samples: Vec<Poll>,
+    /// How many polls the filters kept, and how many they dropped.
+    pub kept: u64,
+    pub left_out: u64,
+    /// What the filters and the least length keep, in words, and the period that they leave.
+    pub filter: Option<String>,
+    pub period: Option<(i64, i64)>,
+    /// What to say of a label or a thread that no poll had, in a recording that may have had it in short ones.
+    pub unmatched: Option<String>,
+    min_ns: u64,
+    is_filtered: bool,
+}
+
+impl Reading {
+    /// Gives `visit` each poll and each sum of busy stretches, in no order, and warns of anything that is missing.
+    pub fn of(
+        inputs: &Inputs,
+        filter: &Filter,
+        options: Options,
+        mut also: impl FnMut((&Chunk<'_>, &Coverage)) -> Result<()>,
+        mut visit: impl FnMut(Poll),
+    ) -> Result<Reading> {
+        filter.validate();
+        let (min_ns, mut analysis, mut debug) =
+            (options.min_ns, Analysis::new(options), DebugFiles::new(&inputs.debug));
+        let (mut kept, mut left_out, mut stripped, mut met) = (0, 0, None, BTreeSet::new());
+        let mut select = |mut poll: Poll| {
+            let is_poll = u64::from(poll.source != Source::Busy);
+            if filter.is_set() && met.len() < 1 << 16 {
+                met.extend(poll.label.iter().map(|label| Seen::Label(label.to_string())));
+                met.insert(Seen::Thread(poll.thread_id, poll.thread_name.as_deref().unwrap_or_default().into()));
+            }
+            if !filter.keeps_poll(&poll) {
+                left_out += is_poll;
+                return;
+            }
+            debug.name_frames(&mut poll);
+            poll.settle();
+            // Looking at every stack would be slow, and a program that is stripped is so in all of them.
+            let first = poll.samples.first().filter(|_| stripped.is_none() && (kept < 1000 || kept % 1000 == 0));
+            if let Some(sample) = first.filter(|sample| symbols::is_stripped(&sample.stack)) {
+                stripped = Some(if sample.stack[0].address.is_some() { STRIPPED } else { STRIPPED_FOR_GOOD });
+            }
+            kept += is_poll;
+            visit(poll);
+        };
+        let mut gaps = input::read(inputs, |chunk| {
+            let added = analysis.add_chunk(chunk);
+            analysis.take_settled(&mut select);
+            also((chunk, analysis.coverage()))?;
+            Ok(added?)
+        })?;
+        let mut findings = analysis.finish();
+        findings.polls.into_iter().chain(findings.busy).for_each(select);
+        findings.loose_samples.retain(|sample| filter.keeps_poll(sample));
+
+        let coverage = findings.coverage;
+        let knows_all = !coverage.seen.is_empty() && !coverage.seen.contains(&Seen::More) && coverage.uncaught_ns == 0;
+        met.extend(coverage.seen.iter().cloned());
+        let unmatched = filter.unmatched(&met);
+        if let Some(problem) = unmatched.as_ref().filter(|_| knows_all) {
+            bail!("{problem}");
+        }
+        let mut warnings = [coverage.losses(), debug.problems()].concat();
+        warnings.extend(stripped.map(String::from).into_iter().chain(unmatched.clone()));
+        warnings.iter().for_each(|warning| output::say("warning", warning));
+        gaps.warnings.append(&mut warnings);
+
+        let least = (min_ns > coverage.threshold_ns.unwrap_or(0)).then(|| format!("of {} or more", Nanos(min_ns)));
+        let parts: Vec<String> = least.into_iter().chain(filter.describe()).collect();
+        Ok(Reading {
+            filter: (!parts.is_empty()).then(|| format!("Only polls {}.", parts.join(", "))),
+            period: coverage.period.map(|period| filter.clip(period)),
+            loose_samples: findings.loose_samples,
+            is_filtered: filter.is_set(),
+            coverage,
+            gaps,
+            kept,
+            left_out,
+            unmatched,
+            min_ns,
+        })
+    }
+
+    /// What to say if there are none. It never claims that none were long unless polls were seen.
+    pub fn none_found(&self) -> Option<String> {
+        let coverage = &self.coverage;
+        let least = Nanos(self.min_ns.max(coverage.threshold_ns.unwrap_or(0)));
+        let kind = if coverage.caught_any() { "poll" } else { "recorded poll" };
+        let scope = if self.is_filtered { " that the filters select" } else { "" };
+        coverage.saw_polls().then(|| match coverage.blind_spots().is_empty() {
+            true => format!("No {kind}{scope} took {least} or more."),
+            false => {
+                format!("Part of the program was not watched. In the rest, no {kind}{scope} took {least} or more.")
+            }
+        })
+    }
+
+    /// For a command whose output cannot say why it is empty.
+    pub fn explain_emptiness(&self) {
+        let level =
+            if self.coverage.saw_polls() && self.coverage.blind_spots().is_empty() { "note" } else { "warning" };
+        self.none_found().into_iter().chain(self.coverage.summary()).for_each(|line| output::say(level, &line));
+    }
+}

@@ -1,0 +1,126 @@
+//! What is known of one cause, summed over its polls.
+
+use super::places::{Key, Part, Places};
+use crate::poll::{Activity, Poll, Source, Span, Wait, WaitKind, sum};
+use crate::stack::{Frame, Stack};
+use crate::symbols;
+use crate::tally::{Lengths, Tally};
+use asprof_jfr::ThreadState;
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+/// A place that held the lock: its function, its file and line, its thread's name, and whether the lock named it.
+pub type HolderTally = Tally<(Option<String>, Option<(Arc<str>, u32)>, Arc<str>, bool)>;
+
+/// The long polls with one cause.
+#[derive(Clone, Debug, Default)]
+pub struct Cause {
+    pub key: Key,
+    /// Its number in order of appearance, which `Ranking::add` gives.
+    pub number: usize,
+    /// Of its time in each poll.
+    pub lengths: Lengths,
+    pub unfinished: u64,
+    /// How many of the lengths are estimates, because the poll was found without hooks.
+    pub watched: u64,
+    /// How many samples it rests on.
+    pub samples: u64,
+    pub activities: Tally<Activity>,
+    pub labels: Tally<Arc<str>>,
+    pub spawned_at: Tally<Arc<str>>,
+    /// The time by the function that the culprit was calling, or `None` in its own code.
+    pub calls: Tally<Option<Arc<str>>>,
+    /// The time by the culprit's file and line.
+    pub lines: Tally<(Arc<str>, u32)>,
+    pub waits: Tally<Wait>,
+    pub holders: HolderTally,
+    /// How many of its polls were still waiting for a lock that no thread seemed to hold.
+    pub unheld: u64,
+    stacks: Tally<Stack>,
+    /// The spans of its longest poll that had any.
+    pub spans: Vec<Span>,
+    spans_ns: u64,
+    /// The runs in which it was seen.
+    pub runs: BTreeSet<u64>,
+    /// The time in which every worker of the runtime was held. `None` if the runtime is not known.
+    pub all_held_ns: Option<u64>,
+    /// The stack to show, and the culprit's place in it.
+    pub stack: Option<(Stack, Option<usize>)>,
+}
+
+impl Cause {
+    pub(super) fn add(&mut self, poll: &Poll, part: &Part<'_>, places: &mut Places) {
+        self.lengths.add(part.nanos);
+        self.unfinished += u64::from(!poll.finished);
+        self.watched += u64::from(poll.source == Source::Watched);
+        self.runs.insert(poll.run);
+        poll.label.iter().for_each(|label| self.labels.add(Arc::clone(label), 1));
+        poll.spawned_at.iter().for_each(|location| self.spawned_at.add(Arc::clone(location), 1));
+        if !poll.spans.is_empty() && part.nanos > self.spans_ns {
+            (self.spans, self.spans_ns) = (poll.spans.clone(), part.nanos);
+        }
+
+        // A sample with a wait comes from our own capture, which tells blocked time from computing exactly.
+        let sampled = sum(part.shares.iter().map(|&(_, nanos)| nanos));
+        let is_blocked = |&&(sample, _): &&(&crate::PollSample, u64)| sample.state == Some(ThreadState::Sleeping);
+        let has_address = |&(sample, _): &(&crate::PollSample, u64)| {
+            sample.wait.is_some() || sample.stack.iter().any(|frame| frame.address.is_some())
+        };
+        if part.shares.iter().any(has_address) {
+            let blocked = crate::poll::scale(
+                part.nanos,
+                sum(part.shares.iter().filter(is_blocked).map(|&(_, nanos)| nanos)),
+                sampled,
+            );
+            let split = [(Activity::Blocked, blocked), (Activity::OnCpu, part.nanos.saturating_sub(blocked))];
+            split
+                .into_iter()
+                .filter(|&(_, nanos)| nanos > 0)
+                .for_each(|(activity, nanos)| self.activities.add(activity, nanos));
+        } else {
+            self.activities.add(poll.activity, part.nanos);
+        }
+        for &(sample, nanos) in &part.shares {
+            sample.wait.iter().for_each(|wait| self.waits.add(wait.clone(), nanos));
+            if sample.stack.is_empty() {
+                continue;
+            }
+            self.samples += u64::from(sample.count);
+            self.stacks.add(sample.stack.clone(), nanos);
+            let Some(found) = places.find(&sample.stack) else { continue };
+            self.calls.add(found.called.clone(), nanos);
+            line_of(&sample.stack[found.index]).into_iter().for_each(|line| self.lines.add(line, nanos));
+        }
+
+        if part.shares.iter().any(|(sample, _)| sample.wait.as_ref().is_some_and(|wait| wait.kind == WaitKind::Lock)) {
+            self.unheld += u64::from(!poll.finished && poll.sought_holders && poll.holders.is_empty());
+            for (rank, holder) in poll.holders.iter().enumerate() {
+                let frame = places.frame(&holder.stack);
+                let (function, line) = (frame.as_deref().map(symbols::name), frame.as_deref().and_then(line_of));
+                self.holders
+                    .add((function, line, Arc::clone(&holder.thread_name), holder.certain), part.nanos >> (2 * rank));
+            }
+        }
+    }
+
+    /// Picks the stack to show: the heaviest that passes through the heaviest line.
+    pub(super) fn finish(&mut self, places: &mut Places) {
+        let (line, stacks) = (self.line(), self.stacks.ranked());
+        let at_line = stacks.iter().find(|(stack, _)| places.frame(stack).as_deref().and_then(line_of) == line);
+        self.stack = at_line.or(stacks.first()).map(|(stack, _)| (stack.clone(), places.index(stack)));
+    }
+
+    /// The file and line that took the most time.
+    pub fn line(&self) -> Option<(Arc<str>, u32)> {
+        self.lines.heaviest()
+    }
+
+    /// The culprit's frame in the stack that is shown.
+    pub fn frame(&self) -> Option<&Frame> {
+        self.stack.as_ref().and_then(|(stack, index)| Some(&*stack[(*index)?]))
+    }
+}
+
+fn line_of(frame: &Frame) -> Option<(Arc<str>, u32)> {
+    frame.file.clone().filter(|_| frame.line > 0).map(|file| (file, frame.line))
+}

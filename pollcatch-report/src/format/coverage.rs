@@ -1,0 +1,227 @@
+//! What a `Catcher` says of itself: its process, what it saw, and what it could not see.
+
+use super::wire::{Reader, Writer};
+use crate::text::prefix;
+
+/// Outermost polls, counted by how they were seen.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct PollCounts {
+    /// Tokio's tasks, through `instrument`.
+    pub tasks: u64,
+    /// Through the plain hook functions.
+    pub hooks: u64,
+    /// Wrapped futures.
+    pub wrapped: u64,
+    /// The root future of `#[pollcatch::main]` or `#[pollcatch::test]`.
+    pub roots: u64,
+}
+
+impl PollCounts {
+    fn to_array(self) -> [u64; 4] {
+        [self.tasks, self.hooks, self.wrapped, self.roots]
+    }
+
+    /// All of them.
+    pub fn total(self) -> u64 {
+        self.to_array().into_iter().fold(0, u64::saturating_add)
+    }
+
+    /// Combines each count with the other's.
+    pub fn zip(self, other: PollCounts, combine: fn(u64, u64) -> u64) -> PollCounts {
+        PollCounts::from(std::array::from_fn(|kind| combine(self.to_array()[kind], other.to_array()[kind])))
+    }
+}
+
+impl From<[u64; 4]> for PollCounts {
+    fn from([tasks, hooks, wrapped, roots]: [u64; 4]) -> PollCounts {
+        PollCounts { tasks, hooks, wrapped, roots }
+    }
+}
+
+/// A reason why long polls may lack stacks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Gap {
+    /// A blocked thread cannot be read from outside.
+    Blocked,
+    /// The kernel's CPU timers can interrupt a system call, or none could be made.
+    Running,
+    /// The threshold is shorter than the kernel's tick.
+    Tick,
+    /// The program has taken the signal.
+    Handler,
+}
+
+impl Gap {
+    /// In the order of their bits.
+    const ALL: [Gap; 4] = [Gap::Blocked, Gap::Running, Gap::Tick, Gap::Handler];
+
+    /// What is missing, why, and what to do about it.
+    pub fn explain(self) -> String {
+        let missing = match self {
+            Gap::Blocked => {
+                "Polls that block have a length but no stack, because this process may not read its own threads from \
+                 outside (/proc/self/task/*/syscall and process_vm_readv), as after setuid or in a sandbox"
+            }
+            Gap::Running => {
+                "Polls that compute have a length but no stack, because this kernel has no CPU timer that leaves \
+                 system calls alone (Linux 5.10 on x86-64, 5.18 on aarch64), or refused one"
+            }
+            Gap::Tick => "Polls that compute for less than the kernel's tick may have a length but no stack",
+            Gap::Handler => {
+                return "Polls that compute have a length but no stack, because the program replaced the handler of \
+                        the sampling signal. Install yours before the Catcher starts, and another signal is chosen."
+                    .into();
+            }
+        };
+        format!(
+            "{missing}. `CatcherBuilder::direct_signal` or POLLCATCH_SIGNAL=on takes those stacks with a signal, \
+             which can make a timed wait fail with EINTR."
+        )
+    }
+}
+
+/// What a `Catcher` has seen since its previous event of this kind.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct CoverageV2 {
+    /// Random, and the same for all of one `Catcher`'s events.
+    pub run: u64,
+    pub threshold_ns: u64,
+    /// The sequence number of the first poll record of the period.
+    pub first_sequence: u64,
+    /// The sequence number of the first one after it.
+    pub next_sequence: u64,
+    /// Long polls that were never written, because a queue was full.
+    pub dropped: u64,
+    /// The polls that started.
+    pub polls: PollCounts,
+    /// Whether `instrument` has put poll hooks on a runtime.
+    pub task_hooks: bool,
+    /// The time in the dropped polls.
+    pub dropped_ns: u64,
+    /// The most workers whose progress was watched at once.
+    pub workers_watched: u64,
+    pub gaps: Vec<Gap>,
+    /// The names of threads that ran tasks unwatched. The first 16 are kept.
+    pub uncovered: Vec<String>,
+}
+
+impl CoverageV2 {
+    pub const NAME: &str = "pollcatch.CoverageV2";
+    /// The event that has only the fields up to `task_hooks`.
+    pub const NAME_V1: &str = "pollcatch.CoverageV1";
+
+    pub fn encode(&self) -> Vec<u8> {
+        let head = [self.run, self.threshold_ns, self.first_sequence, self.next_sequence, self.dropped];
+        let out = Writer::default().u64s(&head).u64s(&self.polls.to_array()).u8(self.task_hooks.into());
+        let gaps = self.gaps.iter().fold(0, |bits, &gap| bits | 1 << gap as u8);
+        let uncovered = &self.uncovered[..self.uncovered.len().min(16)];
+        let out = out.ints(&[self.dropped_ns, self.workers_watched, gaps, uncovered.len() as u64]);
+        uncovered.iter().fold(out, |out, name| out.text(prefix(name, 64))).0
+    }
+
+    /// `None` if the bytes are malformed.
+    pub fn decode(bytes: &[u8]) -> Option<CoverageV2> {
+        let input = &mut Reader(bytes);
+        let head = CoverageV2::read_v1(input)?;
+        let [dropped_ns, workers_watched, gaps] = input.ints()?;
+        Some(CoverageV2 {
+            dropped_ns,
+            workers_watched,
+            gaps: Gap::ALL.into_iter().filter(|&gap| gaps & 1 << gap as u8 != 0).collect(),
+            uncovered: input.list(|input| input.text().map(String::from))?,
+            ..head
+        })
+    }
+
+    pub fn decode_v1(bytes: &[u8]) -> Option<CoverageV2> {
+        CoverageV2::read_v1(&mut Reader(bytes))
+    }
+
+    fn read_v1(input: &mut Reader<'_>) -> Option<CoverageV2> {
+        Some(CoverageV2 {
+            run: input.u64()?,
+            threshold_ns: input.u64()?,
+            first_sequence: input.u64()?,
+            next_sequence: input.u64()?,
+            dropped: input.u64()?,
+            polls: [input.u64()?, input.u64()?, input.u64()?, input.u64()?].into(),
+            task_hooks: input.u8()? & 1 != 0,
+            ..CoverageV2::default()
+        })
+    }
+}
+
+/// The process that a `Catcher` runs in. Each file has one.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ProcessV1 {
+    pub run: u64,
+    pub process_id: u32,
+    /// The CPUs that it may run on.
+    pub cores: u64,
+    /// Its cgroup's CPU quota in thousandths of a core, or 0.
+    pub quota_millicores: u64,
+    pub host: String,
+    pub program: String,
+    /// In hexadecimal.
+    pub build_id: String,
+}
+
+impl ProcessV1 {
+    pub const NAME: &str = "pollcatch.ProcessV1";
+
+    pub fn encode(&self) -> Vec<u8> {
+        let out = Writer::default().u64s(&[self.run]).u32(self.process_id).ints(&[self.cores, self.quota_millicores]);
+        out.text(&self.host).text(&self.program).text(&self.build_id).0
+    }
+
+    /// `None` if the bytes are malformed.
+    pub fn decode(bytes: &[u8]) -> Option<ProcessV1> {
+        let input = &mut Reader(bytes);
+        Some(ProcessV1 {
+            run: input.u64()?,
+            process_id: input.u32()?,
+            cores: input.int()?,
+            quota_millicores: input.int()?,
+            host: input.text()?.into(),
+            program: input.text()?.into(),
+            build_id: input.text()?.into(),
+        })
+    }
+}
+
+/// A label or a thread that a `Catcher` saw, in a long poll or not.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Seen {
+    Label(String),
+    Thread(u64, String),
+    /// There were more than are kept.
+    More,
+}
+
+impl Seen {
+    pub const NAME: &str = "pollcatch.SeenV1";
+
+    /// As many payloads as it takes.
+    pub fn encode<'a>(all: impl IntoIterator<Item = &'a Seen>) -> Vec<Vec<u8>> {
+        let entry = |seen: &Seen| match seen {
+            Seen::Label(label) => Writer::default().u8(0).text(label).0,
+            Seen::Thread(id, name) => Writer::default().u8(1).ints(&[*id]).text(name).0,
+            Seen::More => vec![2],
+        };
+        super::wire::pack(&[], all.into_iter().map(entry))
+    }
+
+    /// `None` if the bytes are malformed.
+    pub fn decode(bytes: &[u8]) -> Option<Vec<Seen>> {
+        let (input, mut all) = (&mut Reader(bytes), Vec::new());
+        while let Some(kind) = input.u8() {
+            all.push(match kind {
+                0 => Seen::Label(input.text()?.into()),
+                1 => Seen::Thread(input.int()?, input.text()?.into()),
+                2 => Seen::More,
+                _ => return None,
+            });
+        }
+        Some(all)
+    }
+}

@@ -1,0 +1,16 @@
+//! The payloads of pollcatch's user events. `docs/formats.md` gives their layouts, which never change.
+
+mod coverage;
+mod future;
+mod interval;
+mod legacy;
+mod names;
+mod record;
+pub(crate) mod wire;
+
+pub use coverage::{CoverageV2, Gap, PollCounts, ProcessV1, Seen};
+pub use future::{FuturePollV1, FutureV1, Outcome};
+pub use interval::Interval;
+pub use legacy::{PollV1, PollV2};
+pub use names::{Names, NamesWriter};
+pub use record::PollV3;

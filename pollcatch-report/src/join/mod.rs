@@ -1,0 +1,14 @@
+//! Joins a recording's polls, stacks and samples into one model.
+
+mod analysis;
+mod clock;
+mod coverage;
+mod futures;
+mod side_file;
+mod timeline;
+mod walks;
+
+pub use analysis::{Analysis, Findings, Options};
+pub use coverage::Coverage;
+pub use futures::{FutureRow, FutureTable};
+pub use side_file::SideFile;

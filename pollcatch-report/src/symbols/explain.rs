@@ -1,0 +1,137 @@
+//! Picks from a stack the few frames that explain it.
+
+use super::names::{function, is_nameless, name};
+use super::owner::{Owner, is_system, owner};
+use crate::stack::Frame;
+use crate::text::short_path;
+use std::sync::Arc;
+
+/// Functions that only pass a call along.
+const PLUMBING: [&str; 16] = [
+    "core::ops::",
+    "core::option::",
+    "core::result::",
+    "core::iter::",
+    "core::future::",
+    "core::pin::",
+    "core::mem::",
+    "core::panic",
+    "core::cell::",
+    "std::panic",
+    "std::thread::local::",
+    "std::sys::",
+    "std::os::",
+    "pollcatch::",
+    "tokio::runtime::context::",
+    "tokio::task::coop::",
+];
+
+/// Words in a function's name that say why it takes long.
+const TELLING: &str = "lock park wait sleep recv join connect accept sync flush write read resolve lookup block";
+
+fn is_plumbing(frame: &Frame) -> bool {
+    let path = frame.symbol.trim_start_matches(['<', '&']);
+    let via_trait =
+        || path.split_once(" as ").is_some_and(|(_, name)| PLUMBING[..5].iter().any(|start| name.starts_with(start)));
+    is_nameless(frame) || path == "syscall" || PLUMBING.iter().any(|start| path.starts_with(start)) || via_trait()
+}
+
+/// What the innermost of the program's functions was calling: the call that it made, then those that say the most.
+///
+/// `frames` are those inside that function, the innermost first.
+pub fn calls(frames: &[Arc<Frame>]) -> Vec<String> {
+    let named: Vec<&Arc<Frame>> = frames.iter().rev().filter(|frame| !is_plumbing(frame)).collect();
+    let last_word = |frame: &Frame| function(&frame.symbol).rsplit("::").next().unwrap_or_default().to_string();
+    let (mut calls, mut words): (Vec<String>, Vec<String>) = (Vec::new(), Vec::new());
+    for (index, frame) in named.iter().enumerate() {
+        let (word, is_rust) = (last_word(frame), frame.symbol.contains("::"));
+        let is_telling = word.split('_').any(|part| TELLING.split(' ').any(|telling| telling == part));
+        // Of nested drops, those of the standard library's containers say nothing.
+        let is_drop = word == "drop_in_place" && !["<core::", "<alloc::"].iter().any(|std| frame.symbol.contains(std));
+        if index == 0 || (is_rust && (is_drop || (is_telling && !words.contains(&word)))) {
+            calls.push(name(frame));
+            words.push(word);
+        }
+    }
+    if calls.len() > 4 {
+        calls.drain(2..calls.len() - 2);
+    }
+    // The outermost function of the C library's is the one with a manual page.
+    let system = named.iter().rev().take_while(|frame| is_system(frame)).last();
+    calls.extend(system.map(|frame| name(frame)));
+    calls.dedup();
+    calls
+}
+
+/// A function's name, and its line if that is known.
+pub fn with_place(frame: &Frame) -> String {
+    frame.place().map_or_else(|| name(frame), |place| format!("{}  {}", name(frame), short_path(&place)))
+}
+
+/// A stack as a person reads it: the culprit, its callers outwards, and last what it was calling.
+///
+/// Each run of frames that are not the program's becomes one line. Without a culprit, the innermost frames are shown.
+pub fn folded(stack: &[Arc<Frame>], culprit: Option<usize>, own: &[String]) -> Vec<String> {
+    let Some(place) = culprit else { return stack.iter().take(3).map(|frame| frame.to_string()).collect() };
+    let hidden_as = |frame: &Frame| match owner(frame, own) {
+        _ if frame.is_cut() => None,
+        Owner::Runtime => Some("runtime"),
+        Owner::Unnamed => Some("unnamed"),
+        Owner::Library if frame.file.is_some() => Some("library"),
+        _ => None,
+    };
+    let same_run = |a: &Arc<Frame>, b: &Arc<Frame>| {
+        hidden_as(a).zip(hidden_as(b)).is_some_and(|(a, b)| (a == "unnamed") == (b == "unnamed"))
+    };
+    let mut lines = vec![with_place(&stack[place])];
+    for run in stack[place + 1..].chunk_by(same_run) {
+        let kinds = || run.iter().filter_map(|frame| hidden_as(frame));
+        lines.push(match kinds().find(|&kind| kind == "library").or(kinds().next()) {
+            Some(kind) => format!("from ({} {kind} frame{})", run.len(), if run.len() == 1 { "" } else { "s" }),
+            None if run[0].is_cut() => "from (the stack is cut here)".into(),
+            None => format!("from {}", with_place(&run[0])),
+        });
+    }
+    lines.dedup();
+    if let Some((called, inner)) = calls(&stack[..place]).split_first() {
+        lines.push(inner.iter().fold(format!("while in {called}"), |line, inner| format!("{line}, at {inner}")));
+    }
+    lines
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn calls_of(symbols: &[&str]) -> Vec<String> {
+        let library = |symbol: &str| if symbol.contains("::") { "app" } else { "libc.so.6" };
+        calls(&symbols.iter().rev().map(|symbol| Arc::new(Frame::new(library(symbol), symbol))).collect::<Vec<_>>())
+    }
+
+    #[test]
+    fn the_calls_that_explain_are_kept_and_the_plumbing_is_not() {
+        let executor =
+            ["futures_executor::run", "std::thread::local::LocalKey<T>::with", "std::thread::park", "syscall"];
+        assert_eq!(calls_of(&executor), ["futures_executor::run", "std::thread::park"]);
+        let print = [
+            "std::io::stdio::_print",
+            "core::fmt::write",
+            "std::io::Stdout::write_all",
+            "std::sys::fd::write",
+            "write",
+        ];
+        assert_eq!(
+            calls_of(&print),
+            ["std::io::stdio::_print", "core::fmt::write", "std::io::Stdout::write_all", "write"]
+        );
+        let lock = ["lock_api::RwLock<R,T>::write", "parking_lot::RawRwLock::lock_exclusive_slow", "syscall"];
+        assert_eq!(calls_of(&lock), ["lock_api::RwLock::write", "parking_lot::RawRwLock::lock_exclusive_slow"]);
+        let drop = [
+            "core::mem::drop",
+            "core::ptr::drop_in_place<tokio::fs::File>",
+            "core::ptr::drop_in_place<alloc::sync::Arc<F>>",
+            "close",
+        ];
+        assert_eq!(calls_of(&drop), ["drop_in_place<tokio::fs::File>", "close"]);
+    }
+}

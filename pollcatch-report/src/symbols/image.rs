@@ -1,0 +1,175 @@
+//! One ELF file's symbols and debug information.
+
+use super::owner::foreign_crate;
+use crate::stack::Function;
+use addr2line::{Loader, gimli};
+use memmap2::Mmap;
+use object::{Object, ObjectSection, ObjectSymbol, SymbolKind};
+use std::borrow::Cow;
+use std::cell::OnceCell;
+use std::fs::File;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+/// A file, mapped. Its symbols and its lines are each indexed at their first use.
+pub struct Image {
+    pub path: PathBuf,
+    /// In hexadecimal, or empty.
+    pub build_id: String,
+    /// The name of the file that has its debug information.
+    pub(super) debug_link: Option<PathBuf>,
+    /// Whether it has debug information, and how many bytes of that would have to be unpacked.
+    pub has_lines: bool,
+    pub packed_len: u64,
+    map: Mmap,
+    /// Each function's addresses, and where its name is in `map`.
+    symbols: OnceCell<Vec<(Range<u64>, Range<usize>)>>,
+    lines: OnceCell<Result<Loader, String>>,
+    root: OnceCell<Arc<str>>,
+}
+
+impl std::fmt::Debug for Image {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Image").field(&self.path).finish()
+    }
+}
+
+/// Bytes in hexadecimal.
+pub fn hex(bytes: &[u8]) -> String {
+    bytes
+        .iter()
+        .flat_map(|byte| [byte >> 4, byte & 15])
+        .filter_map(|digit| char::from_digit(digit.into(), 16))
+        .collect()
+}
+
+impl Image {
+    /// The error says what is wrong with the file.
+    pub fn open(path: &Path) -> Result<Image, String> {
+        // Opening a pipe or a device could hang, or act on it.
+        if !std::fs::metadata(path).map_err(|error| error.to_string())?.is_file() {
+            return Err("it is not a regular file".into());
+        }
+        let file = File::open(path).map_err(|error| error.to_string())?;
+        // SAFETY: the file is a program or its debug information, which tools replace and do not rewrite. The loader
+        // and addr2line map such files on the same terms.
+        let map = unsafe { Mmap::map(&file) }.map_err(|error| error.to_string())?;
+        let elf =
+            object::File::parse(&*map).map_err(|error| format!("it is damaged, or is not an ELF file ({error})"))?;
+        let debug = || elf.sections().filter(|section| section.name().is_ok_and(|name| name.contains("debug_")));
+        let packed = debug().filter_map(|section| section.compressed_file_range().ok());
+        let packed = packed.filter(|range| range.format != object::CompressionFormat::None);
+        Ok(Image {
+            path: path.into(),
+            build_id: hex(elf.build_id().ok().flatten().unwrap_or_default()),
+            debug_link: elf
+                .gnu_debuglink()
+                .ok()
+                .flatten()
+                .map(|(name, _)| String::from_utf8_lossy(name).as_ref().into()),
+            has_lines: elf.section_by_name(".debug_line").is_some(),
+            packed_len: crate::poll::sum(packed.map(|range| range.uncompressed_size)),
+            map,
+            symbols: OnceCell::new(),
+            lines: OnceCell::new(),
+            root: OnceCell::new(),
+        })
+    }
+
+    fn symbol(&self, offset: u64) -> Option<Cow<'_, str>> {
+        let symbols = self.symbols.get_or_init(|| {
+            let Ok(elf) = object::File::parse(&*self.map) else { return Vec::new() };
+            let functions =
+                elf.symbols().chain(elf.dynamic_symbols()).filter(|symbol| symbol.kind() == SymbolKind::Text);
+            let entry = |symbol: object::Symbol<'_, '_>| {
+                let name = symbol.name_bytes().ok().filter(|name| !name.is_empty() && symbol.size() > 0)?;
+                let at = name.as_ptr().addr() - self.map.as_ptr().addr();
+                Some((symbol.address()..symbol.address().saturating_add(symbol.size()), at..at + name.len()))
+            };
+            let mut symbols: Vec<_> = functions.filter_map(entry).collect();
+            // Of aliases such as `read` and `__read`, the shortest.
+            symbols.sort_unstable_by_key(|(addresses, name)| (addresses.start, name.len()));
+            symbols.dedup_by_key(|(addresses, _)| addresses.start);
+            symbols.shrink_to_fit();
+            symbols
+        });
+        let (addresses, name) =
+            symbols[..symbols.partition_point(|(addresses, _)| addresses.start <= offset)].last()?;
+        addresses.contains(&offset).then(|| String::from_utf8_lossy(&self.map[name.clone()]))
+    }
+
+    /// The folder that the program's own crate was compiled in. Its code is linked first.
+    pub fn root(&self) -> &Arc<str> {
+        let find = || {
+            let elf = object::File::parse(&*self.map).ok()?;
+            let load = |id: gimli::SectionId| {
+                elf.section_by_name(id.name()).map_or(Ok(Cow::default()), |section| section.uncompressed_data())
+            };
+            let sections = gimli::DwarfSections::load(load).ok()?;
+            let dwarf = sections.borrow(|bytes| gimli::EndianSlice::new(bytes, gimli::LittleEndian));
+            let mut headers = dwarf.units();
+            std::iter::from_fn(|| headers.next().ok()?)
+                .take(64)
+                .find_map(|header| {
+                    let unit = dwarf.unit(header).ok()?;
+                    let is_c = unit.name.is_some_and(|name| [b".c", b".S"].iter().any(|end| name.ends_with(*end)));
+                    Some(unit.comp_dir?.to_string_lossy()).filter(|folder| !is_c && !folder.starts_with("/rustc/"))
+                })
+                .map(|folder| folder.as_ref().into())
+        };
+        self.root.get_or_init(|| find().unwrap_or_default())
+    }
+
+    /// Why its debug information cannot be used, if it has some and that is so.
+    pub fn damage(&self) -> Option<&str> {
+        self.has_lines.then(|| self.loader().as_ref().err())?.map(String::as_str)
+    }
+
+    fn loader(&self) -> &Result<Loader, String> {
+        self.lines.get_or_init(|| Loader::new(&self.path).map_err(|error| error.to_string()))
+    }
+
+    /// Frees the index of lines, which is built again if it is needed.
+    pub fn forget_lines(&mut self) {
+        self.lines.take();
+    }
+
+    /// The functions at an address, the innermost first. Without `lines`, just the one that has a symbol.
+    pub fn functions(&self, offset: u64, lines: bool) -> Vec<Function> {
+        let demangled = |name: Cow<'_, str>| -> Arc<str> { addr2line::demangle_auto(name, None).as_ref().into() };
+        let symbol = self.symbol(offset).map(demangled);
+        let loader = (lines && self.has_lines).then(|| self.loader().as_ref().ok()).flatten();
+        let mut functions: Vec<Function> = Vec::new();
+        if let Some(mut frames) = loader.and_then(|loader| loader.find_frames(offset).ok()) {
+            while let Ok(Some(frame)) = frames.next() {
+                let name = frame.function.as_ref().and_then(|function| function.raw_name().ok()).map(demangled);
+                let (file, line) = frame.location.map_or((None, None), |location| (location.file, location.line));
+                let relative = |file| Path::new(file).strip_prefix(&**self.root()).ok()?.to_str();
+                let file = file.map(|file| relative(file).filter(|_| self.root().len() > 1).unwrap_or(file));
+                functions.push((name.unwrap_or_default(), file.map(Into::into), line.unwrap_or(0)));
+            }
+        }
+        match (functions.last_mut(), symbol) {
+            (None, Some(symbol)) => functions.push((symbol, None, 0)),
+            (Some((name, ..)), Some(symbol)) if !is_path(name) => *name = symbol,
+            _ => {}
+        }
+        functions.iter_mut().for_each(qualify);
+        functions
+    }
+}
+
+fn is_path(name: &str) -> bool {
+    name.starts_with('<') || name.split('<').next().is_some_and(|start| start.contains("::"))
+}
+
+/// With `debug = "line-tables-only"`, an inlined function has only its last name. A dependency's file gives the rest.
+fn qualify((name, file, _): &mut Function) {
+    let Some(file) = file.as_deref().filter(|file| !is_path(name) && file.ends_with(".rs")) else { return };
+    if let Some((family, path)) = foreign_crate(file) {
+        let path = path.trim_start_matches("src/").trim_end_matches(".rs");
+        let modules = path.split('/').filter(|module| !["lib", "mod", "main"].contains(module));
+        *name = [&*family].into_iter().chain(modules).chain([&**name]).collect::<Vec<_>>().join("::").into();
+    }
+}

@@ -1,0 +1,18 @@
+//! Addresses to functions and lines, and what those say of a stack.
+
+mod culprit;
+mod debug_files;
+mod explain;
+#[allow(unsafe_code)]
+mod image;
+mod names;
+mod owner;
+
+pub use culprit::{
+    Culprit, culprit, excuses, inside_poll, is_parked, is_polling, is_stripped, passes_through, runs_scheduler,
+};
+pub use debug_files::{DebugFiles, open_with_debug_file};
+pub use explain::{calls, folded, with_place};
+pub use image::{Image, hex};
+pub use names::{function, is_nameless, name};
+pub use owner::{Owner, is_system, owner};

@@ -1,0 +1,127 @@
+//! Sums and spreads, in bounded memory.
+
+use crate::poll::sum;
+use foldhash::HashMap;
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::hash::Hash;
+
+const MAX_KEYS: usize = 512;
+const MAX_EXACT_LENGTHS: usize = 4096;
+
+/// Amounts by key. Past 512 keys, the lighter half is forgotten.
+#[derive(Clone, Debug)]
+pub struct Tally<K>(HashMap<K, u64>);
+
+impl<K> Default for Tally<K> {
+    fn default() -> Tally<K> {
+        Tally(HashMap::default())
+    }
+}
+
+impl<K: Ord + Hash + Clone> Tally<K> {
+    pub fn add(&mut self, key: K, amount: u64) {
+        if self.0.len() >= MAX_KEYS && !self.0.contains_key(&key) {
+            self.0 = self.ranked().into_iter().take(MAX_KEYS / 2).collect();
+        }
+        let total = self.0.entry(key).or_default();
+        *total = total.saturating_add(amount);
+    }
+
+    /// The largest first.
+    pub fn ranked(&self) -> Vec<(K, u64)> {
+        let mut all: Vec<(K, u64)> = self.0.iter().map(|(key, &amount)| (key.clone(), amount)).collect();
+        all.sort_unstable_by(|a, b| (Reverse(a.1), &a.0).cmp(&(Reverse(b.1), &b.0)));
+        all
+    }
+
+    pub fn heaviest(&self) -> Option<K> {
+        self.0.iter().max_by_key(|&(key, amount)| (amount, Reverse(key))).map(|(key, _)| key.clone())
+    }
+}
+
+impl<K: Ord + Hash + Clone> FromIterator<(K, u64)> for Tally<K> {
+    fn from_iter<I: IntoIterator<Item = (K, u64)>>(items: I) -> Tally<K> {
+        let mut tally = Tally::default();
+        items.into_iter().for_each(|(key, amount)| tally.add(key, amount));
+        tally
+    }
+}
+
+/// A set of lengths, summed up. The percentiles are by nearest rank.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Percentiles {
+    pub total: u64,
+    pub p50: u64,
+    pub p99: u64,
+    pub max: u64,
+}
+
+/// Lengths, one at a time. Past 4,096 distinct ones, the percentiles are right to 0.4%. The rest stays exact.
+#[derive(Clone, Debug, Default)]
+pub struct Lengths {
+    counts: BTreeMap<u64, u64>,
+    is_coarse: bool,
+    pub count: u64,
+    pub total: u64,
+    pub max: u64,
+    /// The sum of the squares, for the variance.
+    pub squares: f64,
+}
+
+/// Keeps the nine highest bits.
+fn coarse(value: u64) -> u64 {
+    let dropped = value.checked_ilog2().unwrap_or(0).saturating_sub(8);
+    value >> dropped << dropped
+}
+
+impl Lengths {
+    pub fn add(&mut self, value: u64) {
+        (self.count, self.total, self.max) = (self.count + 1, sum([self.total, value]), self.max.max(value));
+        self.squares += (value as f64).powi(2);
+        *self.counts.entry(if self.is_coarse { coarse(value) } else { value }).or_default() += 1;
+        if !self.is_coarse && self.counts.len() > MAX_EXACT_LENGTHS {
+            self.is_coarse = true;
+            for (value, count) in std::mem::take(&mut self.counts) {
+                *self.counts.entry(coarse(value)).or_default() += count;
+            }
+        }
+    }
+
+    /// `None` if there are none.
+    pub fn percentiles(&self) -> Option<Percentiles> {
+        let rank = |percent: u64| {
+            let mut left = (self.count * percent).div_ceil(100);
+            let reaches = |&(_, &count): &(&u64, &u64)| {
+                left = left.saturating_sub(count);
+                left == 0
+            };
+            self.counts.iter().find(reaches).map(|(&value, _)| value)
+        };
+        Some(Percentiles { total: self.total, p50: rank(50)?, p99: rank(99)?, max: self.max })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn of(values: impl Iterator<Item = u64>) -> Lengths {
+        let mut lengths = Lengths::default();
+        values.for_each(|value| lengths.add(value));
+        lengths
+    }
+
+    #[test]
+    fn percentiles_are_by_nearest_rank_and_stay_small() {
+        assert_eq!(
+            of((1..=200).rev()).percentiles(),
+            Some(Percentiles { total: 20_100, p50: 100, p99: 198, max: 200 })
+        );
+        assert_eq!(of(0..0).percentiles(), None);
+        let many = of(1..=200_000);
+        let Percentiles { total, p50, max, .. } = many.percentiles().unwrap();
+        assert_eq!((total, max), (20_000_100_000, 200_000));
+        assert!(p50.abs_diff(100_000) < 400 && many.counts.len() < 4096);
+    }
+}

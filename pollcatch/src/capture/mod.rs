@@ -1,0 +1,17 @@
+//! One stack of one thread, taken without disturbing it. Nothing here knows of polls.
+//!
+//! A blocked thread is read from outside, through `/proc`. A running thread is sampled by a timer on its own CPU clock,
+//! whose signal the kernel raises only on the way back to user code, so that it cuts no system call short.
+
+mod trace;
+
+pub(crate) use trace::{Call, Hit, State, Step, Trace, module};
+
+#[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
+#[path = "linux/mod.rs"]
+mod system;
+#[cfg(not(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"))))]
+#[path = "unsupported.rs"]
+mod system;
+
+pub(crate) use system::{Guest, Mailbox, Reader, Timer, cpu_time, sampling, threads};

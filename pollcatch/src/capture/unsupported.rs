@@ -1,0 +1,115 @@
+//! The names of `linux/`, for targets where no stack can be taken.
+
+use super::{Call, Hit, State, Trace};
+use pollcatch_report::{Module, Wait, WaitKind};
+use std::sync::Arc;
+use std::time::Duration;
+
+pub(crate) fn cpu_time(_: u32) -> Option<Duration> {
+    None
+}
+
+pub(crate) fn threads() -> Vec<u32> {
+    Vec::new()
+}
+
+pub(crate) mod sampling {
+    pub(crate) fn is_intact() -> bool {
+        true
+    }
+
+    pub(crate) fn has_harmless_timers() -> bool {
+        false
+    }
+
+    pub(crate) fn tick() -> std::time::Duration {
+        std::time::Duration::ZERO
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Mailbox;
+
+impl Mailbox {
+    pub(crate) fn prepare() {}
+
+    pub(crate) fn attach(&'static self, _: fn() -> [u64; 3]) -> Option<Timer> {
+        None
+    }
+
+    pub(crate) fn detach(&self) {}
+
+    pub(crate) fn stack_top(&self) -> Option<u64> {
+        None
+    }
+
+    pub(crate) fn signal(&self, _: u32, _: bool) {}
+
+    pub(crate) fn skim(&self, _: impl FnMut(Hit)) {}
+}
+
+pub(crate) enum Timer {}
+
+impl Timer {
+    pub(crate) fn set(&self, _: Duration) {}
+}
+
+pub(crate) enum Guest {}
+
+impl Guest {
+    pub(crate) fn invite(_: u32) -> Option<Guest> {
+        None
+    }
+
+    pub(crate) fn mailbox(&self) -> &'static Mailbox {
+        match *self {}
+    }
+}
+
+pub(crate) struct Reader;
+
+impl Reader {
+    pub(crate) fn new(_: usize) -> Reader {
+        Reader
+    }
+
+    pub(crate) fn program(&mut self) -> Option<Arc<Module>> {
+        None
+    }
+
+    pub(crate) fn can_see_blocked(&mut self) -> bool {
+        false
+    }
+
+    pub(crate) fn state(&mut self, _: u32) -> Option<State> {
+        None
+    }
+
+    pub(crate) fn stack(&mut self, _: u32, _: &Call, _: Option<u64>, _: bool) -> Option<(Trace, Wait)> {
+        None
+    }
+
+    pub(crate) fn collect(&mut self, _: &Mailbox, _: impl FnMut(Hit, Trace, &Reader)) {}
+
+    pub(crate) fn last_stack_has(&self, _: &[u64]) -> bool {
+        false
+    }
+}
+
+impl Call {
+    pub(crate) fn kind(&self) -> WaitKind {
+        WaitKind::Other
+    }
+
+    pub(crate) fn futex(&self) -> Option<u64> {
+        None
+    }
+
+    pub(crate) fn is_epoll(&self) -> bool {
+        false
+    }
+
+    pub(crate) fn mutex_owner(&self) -> Option<u32> {
+        None
+    }
+}

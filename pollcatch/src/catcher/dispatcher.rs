@@ -1,0 +1,252 @@
+//! Turns what the watchdog caught into long polls with names, off the workers, and hands each to every sink.
+
+use super::cgroup::Quota;
+use super::holders::Suspect;
+use super::long_poll::LongPoll;
+use super::namer::Namer;
+use super::shared::Shared;
+use super::sink::Sink;
+use super::survey::Survey;
+use super::tracker::{Caught, Division, Entry};
+use super::watchdog::Message;
+use crate::clock::{self, Rate, Ticks};
+use crate::slot::Kind;
+use crate::warn::warn;
+use crate::{hooks, lock, os, workers};
+use asprof_jfr::ThreadState;
+use pollcatch_report::causes::Places;
+use pollcatch_report::format::Gap;
+use pollcatch_report::text::printable;
+use pollcatch_report::{Activity, Coverage, Holder, Poll, PollSample, Shortage, Source, Stack, WaitKind, symbols};
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant, SystemTime};
+
+/// Surveys come at doubling intervals between these, since most runtimes start with the program.
+const FIRST_SURVEY: Duration = Duration::from_millis(40);
+const LAST_SURVEY: Duration = Duration::from_secs(2);
+const NAMER_REST: Duration = Duration::from_secs(30);
+
+pub(super) struct Dispatcher {
+    shared: Arc<Shared>,
+    sinks: Vec<Box<dyn Sink>>,
+    namer: Namer,
+    places: Places,
+    quota: Option<Quota>,
+    survey: Survey,
+    /// The start, as a time of day, of each poll that has been passed on as stuck.
+    stuck: HashMap<(u32, Ticks), i64>,
+    gaps_told: BTreeSet<Gap>,
+    /// Each list of uncovered threads so far. They are kept for good, so that the counters can be copied.
+    lists: Vec<&'static [&'static str]>,
+}
+
+fn activity(division: Division, threshold: Ticks) -> Activity {
+    let own = division.blocked + division.cpu;
+    match () {
+        () if division.starved > own && own < threshold => Activity::Descheduled,
+        () if division.blocked > division.cpu => Activity::Blocked,
+        () => Activity::OnCpu,
+    }
+}
+
+impl Dispatcher {
+    /// Runs until the watchdog hangs up.
+    pub(super) fn run(
+        shared: Arc<Shared>,
+        messages: &Receiver<Message>,
+        sinks: Vec<Box<dyn Sink>>,
+        quota: Option<Quota>,
+        has_lines: bool,
+    ) {
+        let (namer, places, survey) = (Namer::new(has_lines), Places::default(), Survey::new());
+        let mut this = Dispatcher {
+            shared,
+            sinks,
+            namer,
+            places,
+            quota,
+            survey,
+            stuck: HashMap::new(),
+            gaps_told: BTreeSet::new(),
+            lists: vec![&[]],
+        };
+        let (mut gap, mut next_survey, mut next_rest) =
+            (FIRST_SURVEY, Instant::now() + FIRST_SURVEY, Instant::now() + NAMER_REST);
+        loop {
+            match messages.recv_timeout(next_survey.saturating_duration_since(Instant::now())) {
+                Ok(Message::Caught(all)) => {
+                    let count = all.len() as u64;
+                    all.into_iter().for_each(|(caught, suspects)| this.dispatch(caught, suspects));
+                    this.shared.in_flight.fetch_sub(count, Relaxed);
+                }
+                Ok(Message::Sync(done)) => {
+                    this.review(false);
+                    this.sinks.iter_mut().for_each(|sink| sink.sync(&done));
+                }
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => break,
+            }
+            if Instant::now() >= next_survey {
+                gap = (gap * 3 / 2).min(LAST_SURVEY);
+                next_survey = Instant::now() + if this.review(false) { FIRST_SURVEY * 3 } else { gap };
+            }
+            if Instant::now() >= next_rest {
+                next_rest = Instant::now() + NAMER_REST;
+                this.namer.rest();
+            }
+        }
+        this.review(true);
+    }
+
+    /// Looks for what is not covered, and says so once. Returns whether to look again soon.
+    fn review(&mut self, is_last: bool) -> bool {
+        self.quota.iter_mut().for_each(Quota::refresh);
+        for gap in self.shared.open_gaps().into_iter().filter(|&gap| self.gaps_told.insert(gap)) {
+            warn(format_args!("{}", gap.explain()));
+        }
+        let (names, is_unsettled) = self.survey.take(&self.shared, &mut self.namer, is_last);
+        if self.lists.len() < 256 && !self.lists.iter().any(|list| names.iter().eq(*list)) {
+            let list = names.iter().map(|name| crate::intern_label(name)).collect::<Vec<_>>().leak();
+            if self.lists.len() == 1 {
+                warn(format_args!("{}", printable(&Coverage::explain_uncovered(list))));
+            }
+            self.lists.push(list);
+        }
+        let list = self.lists.iter().find(|list| names.iter().eq(**list)).or(self.lists.last());
+        lock(&self.shared.counters).uncovered = list.copied().unwrap_or_default();
+        lock(&self.shared.uncovered).extend(names);
+        let counters = self.shared.counters();
+        self.sinks.iter_mut().for_each(|sink| sink.status(&counters));
+        is_unsettled
+    }
+
+    fn dispatch(&mut self, caught: Caught, suspects: Option<Vec<Suspect>>) {
+        let (key, rate) = ((caught.thread.id, caught.start), Rate::get());
+        let age = rate.duration(clock::now() - caught.start);
+        let since_epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(age);
+        let was_passed_on = self.stuck.remove(&key);
+        let mut poll = self.describe(&caught, was_passed_on.unwrap_or(since_epoch.as_nanos() as i64), age);
+        if !self.vet(&caught, &mut poll) && was_passed_on.is_none() {
+            return;
+        }
+        if !poll.finished {
+            self.stuck.insert(key, poll.start_unix_ns);
+        }
+        let is_lock = |sample: &PollSample| {
+            let names_lock = || {
+                sample.stack.iter().any(|frame| {
+                    ["Mutex", "RwLock", "mutex", "rwlock", "Once"].iter().any(|name| frame.symbol.contains(name))
+                })
+            };
+            sample.wait.as_ref().is_some_and(|wait| wait.kind == WaitKind::Lock)
+                && (names_lock() || symbols::is_stripped(&sample.stack))
+        };
+        // A channel or a condition variable has no holder.
+        if let Some(suspects) = suspects.filter(|_| poll.samples.iter().any(is_lock)) {
+            let holder = |suspect: Suspect| Holder {
+                thread_id: suspect.thread.into(),
+                thread_name: os::thread_name(suspect.thread).into(),
+                stack: self.namer.stack(&suspect.trace),
+                certain: suspect.is_certain,
+            };
+            (poll.sought_holders, poll.holders) = (true, suspects.into_iter().map(holder).collect());
+        }
+        poll.settle();
+        let poll = LongPoll::new(poll, caught.start..caught.end, &mut self.places);
+        self.sinks.iter_mut().for_each(|sink| sink.poll(&poll));
+    }
+
+    fn describe(&mut self, caught: &Caught, start_unix_ns: i64, age: Duration) -> Poll {
+        let (rate, division) = (Rate::get(), caught.division.unwrap_or_default());
+        let sample = |entry: &Entry| PollSample {
+            unix_ns: start_unix_ns.saturating_add_unsigned(rate.nanos(entry.at - caught.start)),
+            count: entry.count,
+            state: Some(if entry.wait.is_some() { ThreadState::Sleeping } else { ThreadState::Running }),
+            stack: if entry.trace.steps.is_empty() { Stack::default() } else { self.namer.stack(&entry.trace) },
+            weight_ns: rate.nanos(entry.weight),
+            wait: entry.wait.clone(),
+            allowed: entry.allowed,
+        };
+        let mut samples: Vec<PollSample> = caught.entries.iter().map(sample).collect();
+        samples.sort_by_key(|sample| sample.unix_ns);
+        let (threshold, starved) = (self.shared.threshold(), rate.duration(division.starved));
+        let is_throttled = |quota: &mut Quota| starved > threshold / 2 && quota.throttled_within(age) >= starved / 2;
+        let shortage = match () {
+            () if self.quota.as_mut().is_some_and(is_throttled) => Shortage::Throttled,
+            () if division.paused > division.starved / 2 => Shortage::Paused,
+            () => Shortage::Cores,
+        };
+        let text = |text: String| (!text.is_empty()).then(|| text.into());
+        Poll {
+            source: caught.source,
+            run: self.shared.run,
+            process_id: Some(std::process::id()),
+            thread_id: caught.thread.id.into(),
+            thread_name: text(caught.thread.name()),
+            runtime: caught.runtime.0,
+            workers: caught.runtime.1,
+            start_unix_ns,
+            duration_ns: clock::interval(caught.start, caught.end).nanos_to(caught.end.0),
+            least_ns: caught.least.map(|least| rate.nanos(least)),
+            finished: caught.finished,
+            was_stuck: caught.was_stuck,
+            excused_ns: rate.nanos(caught.excused),
+            threshold_ns: threshold.as_nanos() as u64,
+            activity: caught.division.map_or(Activity::Unknown, |division| activity(division, rate.ticks(threshold))),
+            blocked_ns: caught.division.map(|division| rate.nanos(division.blocked)),
+            cpu_ns: caught.division.map(|division| rate.nanos(division.cpu)),
+            starved_ns: starved.as_nanos() as u64,
+            shortage,
+            unsampled: caught.unsampled,
+            task_id: Some(caught.facts.task.id).filter(|&id| id != 0),
+            label: text(caught.facts.label.into()),
+            spawned_at: caught.facts.task.spawned_at.and_then(|location| text(location.to_string())),
+            spans: caught.spans.clone(),
+            samples,
+            ..Poll::default()
+        }
+    }
+
+    /// Whether it was a poll at all, which only names can tell. Takes out the stacks that were in none.
+    fn vet(&mut self, caught: &Caught, poll: &mut Poll) -> bool {
+        let is_named = |sample: &PollSample| {
+            !sample.stack.is_empty() && !sample.stack.is_cut() && !symbols::is_stripped(&sample.stack)
+        };
+        let is_outside = |sample: &PollSample| is_named(sample) && !symbols::is_polling(&sample.stack);
+        let weight = |test: &dyn Fn(&PollSample) -> bool| {
+            pollcatch_report::sum(poll.samples.iter().filter(|sample| test(sample)).map(|sample| sample.weight_ns))
+        };
+        if poll.source == Source::Catcher {
+            let is_abandoned =
+                caught.facts.kind == Kind::Task && caught.was_stuck && weight(&is_outside) > poll.duration_ns / 10 * 9;
+            is_abandoned.then(hooks::warn_of_lost_hook);
+            return !is_abandoned;
+        }
+        let (outside, has_names) = (weight(&is_outside), poll.samples.iter().any(is_named));
+        let is_in_place = poll.samples.iter().any(|sample| symbols::excuses(&sample.stack)[1]);
+        if caught.excused == Ticks::ZERO && (is_in_place || outside > poll.duration_ns / 2) {
+            // Another thread may be running its worker now.
+            let runtimes =
+                workers::all().into_iter().filter(|runtime| runtime.number == poll.runtime && runtime.is_multi_thread);
+            runtimes.for_each(|runtime| runtime.needs_probe.store(true, Relaxed));
+        }
+        poll.samples.retain(|sample| !is_outside(sample));
+        match caught.source {
+            Source::Busy => !poll.samples.is_empty(),
+            _ if !caught.is_unproven => true,
+            _ if has_names => poll.duration_ns.saturating_sub(outside) >= poll.threshold_ns.max(poll.duration_ns / 10),
+            // A stripped program that hangs must not look healthy, and one that blocks after `block_on` must not look ill.
+            _ => {
+                !poll.finished
+                    && poll.workers > 0
+                    && poll
+                        .samples
+                        .iter()
+                        .any(|sample| sample.wait.as_ref().is_some_and(|wait| wait.kind == WaitKind::Lock))
+            }
+        }
+    }
+}

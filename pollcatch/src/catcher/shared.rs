@@ -1,0 +1,132 @@
+//! What a `Catcher`'s threads share.
+
+use crate::clock::{Rate, Ticks};
+use crate::slot::{self, SETTINGS};
+use crate::{capture, lock};
+use pollcatch_report::format::Gap;
+use std::collections::BTreeSet;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Mutex, mpsc};
+use std::time::Duration;
+
+/// Counts since a [`Catcher`](crate::Catcher) started, for metrics.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Outermost polls that hooks or wrappers saw. Without `--cfg tokio_unstable`, spawned tasks are watched, but their
+    /// short polls are not counted.
+    pub polls: u64,
+    /// Polls that ended over the threshold, and were not excused.
+    pub long_polls: u64,
+    /// The time in those polls.
+    pub long_poll_time: Duration,
+    /// Those of them for which no stack was had.
+    pub without_stack: u64,
+    /// Those of them that were long only for lack of a CPU.
+    pub starved: u64,
+    /// Polls that ended over the threshold, and were excused.
+    pub excused: u64,
+    /// Polls that are stuck now: over the threshold and over a second, and not excused. It goes down as well as up.
+    pub stuck: u64,
+    /// Records of long polls that did not reach the file.
+    pub lost: u64,
+    /// Live reports skipped, because of the rate limit or a slow callback.
+    pub reports_skipped: u64,
+    /// Flushes and rotations that failed.
+    pub write_errors: u64,
+    /// The workers whose progress is watched now. If this and `polls` stay at 0, nothing is covered.
+    pub workers_watched: u64,
+    /// The names of the threads that run tasks unwatched now. [`watch`](crate::watch) covers them.
+    pub uncovered: &'static [&'static str],
+    /// Finished files that reached the object store.
+    pub files_uploaded: u64,
+    /// Finished files that never reached the callback or the store, as when the disk budget deleted them first.
+    pub files_dropped: u64,
+}
+
+/// Answered, with whether the file is whole, once every poll that ended before it has reached every sink.
+pub(super) type SyncRequest = mpsc::Sender<bool>;
+
+#[derive(Debug, Default)]
+pub(super) struct Shared {
+    /// Random, and the same for all of this `Catcher`'s events.
+    pub(super) run: u64,
+    pub(super) threshold_ns: AtomicU64,
+    /// Whether stacks may be taken with a signal, where the harmless way is closed.
+    pub(super) direct_signal: bool,
+    pub(super) stopping: AtomicBool,
+    pub(super) stopped: AtomicBool,
+    pub(super) syncs: Mutex<Vec<SyncRequest>>,
+    /// The polls on their way from the watchdog to the sinks.
+    pub(super) in_flight: AtomicU64,
+    pub(super) counters: Mutex<Counters>,
+    pub(super) gaps: Mutex<BTreeSet<Gap>>,
+    /// The threads that have been found uncovered since the recording last asked.
+    pub(super) uncovered: Mutex<BTreeSet<String>>,
+    /// The most workers watched at once since the recording last asked.
+    pub(super) most_workers: AtomicU64,
+    /// The `Catcher`'s own threads.
+    pub(super) own_threads: Mutex<Vec<u32>>,
+    pub(super) polls_before: u64,
+    pub(super) dropped_before: (u64, Ticks),
+}
+
+impl Shared {
+    pub(super) fn counters(&self) -> Counters {
+        let counted = *lock(&self.counters);
+        Counters {
+            polls: slot::poll_counts().total().wrapping_sub(self.polls_before),
+            lost: counted.lost + (slot::dropped().0 - self.dropped_before.0),
+            ..counted
+        }
+    }
+
+    pub(super) fn threshold(&self) -> Duration {
+        Duration::from_nanos(self.threshold_ns.load(Relaxed))
+    }
+
+    /// The CPU time between a running thread's samples. The kernel rounds each gap up to a tick.
+    pub(super) fn sample_gap(&self) -> Duration {
+        let (threshold, tick) = (self.threshold(), capture::sampling::tick());
+        match (threshold / 2).min(Duration::from_millis(5)).max((threshold / 8).min(Duration::from_millis(100))) {
+            gap if gap + tick > threshold => gap.min(tick / 2),
+            gap => gap,
+        }
+    }
+
+    pub(super) fn set_threshold(&self, threshold: Duration) {
+        self.threshold_ns.store(threshold.as_nanos() as u64, Relaxed);
+        SETTINGS.threshold.set(Rate::calibrated().ticks(threshold));
+        let has_timers = capture::sampling::has_harmless_timers() && capture::sampling::is_intact();
+        slot::sample_every(if has_timers { self.sample_gap() } else { Duration::ZERO });
+        self.note_gap(Gap::Running, !has_timers);
+        self.note_gap(Gap::Tick, has_timers && threshold < capture::sampling::tick());
+        SETTINGS.wake();
+    }
+
+    pub(super) fn note_gap(&self, gap: Gap, is_there: bool) {
+        if is_there {
+            lock(&self.gaps).insert(gap);
+        }
+    }
+
+    /// The gaps that a direct signal does not fill.
+    pub(super) fn open_gaps(&self) -> Vec<Gap> {
+        lock(&self.gaps).iter().copied().filter(|&gap| !self.direct_signal || gap == Gap::Handler).collect()
+    }
+
+    /// Starts a thread of the `Catcher`'s.
+    pub(super) fn spawn<T: Send + 'static>(
+        self: &std::sync::Arc<Shared>,
+        name: &str,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<std::thread::JoinHandle<T>, crate::Error> {
+        let shared = std::sync::Arc::clone(self);
+        asprof::spawn_without_signals(name, move || {
+            lock(&shared.own_threads).push(crate::os::Thread::current().id);
+            drop(shared);
+            work()
+        })
+    }
+}

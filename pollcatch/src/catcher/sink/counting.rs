@@ -1,0 +1,37 @@
+//! The sink that keeps the counters.
+
+use super::Sink;
+use crate::catcher::long_poll::LongPoll;
+use crate::catcher::shared::Shared;
+use crate::lock;
+use pollcatch_report::Verdict;
+use std::collections::HashSet;
+use std::sync::Arc;
+
+pub(in crate::catcher) struct Counting {
+    shared: Arc<Shared>,
+    /// By thread and start.
+    stuck: HashSet<(u64, i64)>,
+}
+
+impl Counting {
+    pub(in crate::catcher) fn new(shared: Arc<Shared>) -> Counting {
+        Counting { shared, stuck: HashSet::new() }
+    }
+}
+
+impl Sink for Counting {
+    fn poll(&mut self, long: &LongPoll) {
+        let (poll, mut counters) = (&long.poll, lock(&self.shared.counters));
+        let key = (poll.thread_id, poll.start_unix_ns);
+        _ = if !poll.finished && long.counts() { self.stuck.insert(key) } else { self.stuck.remove(&key) };
+        counters.stuck = self.stuck.len() as u64;
+        if poll.finished && long.counts() {
+            counters.long_polls += 1;
+            counters.long_poll_time += long.duration();
+            counters.without_stack += u64::from(poll.samples.iter().all(|sample| sample.stack.is_empty()));
+            counters.starved += u64::from(long.verdict == Verdict::Starved);
+        }
+        counters.excused += u64::from(poll.finished && poll.excused);
+    }
+}

@@ -1,0 +1,61 @@
+//! The sink that feeds the `metrics` facade. It counts every poll, however live reports are limited.
+
+use super::Sink;
+use crate::catcher::long_poll::LongPoll;
+use crate::catcher::shared::Counters;
+use crate::warn::shielded;
+use metrics::{Label, counter, gauge, histogram};
+use pollcatch_report::Verdict;
+use std::collections::HashSet;
+
+/// Past this many pairs of label and cause, new causes count as `(other)`. Past twice as many, so do new labels.
+const MAX_SERIES: usize = 200;
+const OTHER: &str = "(other)";
+
+#[derive(Default)]
+pub(in crate::catcher) struct Metrics {
+    series: HashSet<[String; 2]>,
+    /// What the counters of losses were when they were last published.
+    published: [u64; 3],
+}
+
+impl Metrics {
+    fn labels(&mut self, poll: &LongPoll) -> Vec<Label> {
+        let cause = match poll.function() {
+            _ if poll.verdict == Verdict::Starved => "(lack of CPU)".into(),
+            function => function.unwrap_or("(no stack)".into()),
+        };
+        let label = poll.label().unwrap_or_default();
+        let choices = [([label.into(), cause], MAX_SERIES), ([label.into(), OTHER.into()], 2 * MAX_SERIES)];
+        let fits = |(names, most): &([String; 2], usize)| self.series.contains(names) || self.series.len() < *most;
+        let names = choices.into_iter().find(fits).map_or([OTHER; 2].map(String::from), |(names, _)| names);
+        self.series.insert(names.clone());
+        ["label", "cause"].into_iter().zip(names).map(|(key, value)| Label::new(key, value)).collect()
+    }
+}
+
+impl Sink for Metrics {
+    fn poll(&mut self, poll: &LongPoll) {
+        if poll.is_finished() && poll.counts() {
+            let labels = self.labels(poll);
+            shielded(|| {
+                counter!("pollcatch_long_polls_total", labels.clone()).increment(1);
+                histogram!("pollcatch_long_poll_seconds", labels).record(poll.duration());
+            });
+        }
+    }
+
+    fn status(&mut self, counters: &Counters) {
+        let losses = [counters.lost, counters.write_errors, counters.files_dropped];
+        let names = ["pollcatch_lost_polls_total", "pollcatch_write_errors_total", "pollcatch_dropped_files_total"];
+        let published = std::mem::replace(&mut self.published, losses);
+        shielded(|| {
+            gauge!("pollcatch_stuck_polls").set(counters.stuck as f64);
+            gauge!("pollcatch_watched_workers").set(counters.workers_watched as f64);
+            gauge!("pollcatch_uncovered_threads").set(counters.uncovered.len() as f64);
+            for ((name, now), before) in names.into_iter().zip(losses).zip(published) {
+                counter!(name).increment(now.saturating_sub(before));
+            }
+        });
+    }
+}

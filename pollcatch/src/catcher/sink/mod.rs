@@ -1,0 +1,28 @@
+//! Where long polls go. Each sink gets every one, on the dispatcher's thread, and must not keep that waiting.
+
+mod counting;
+pub(super) mod files;
+pub(super) mod live;
+#[cfg(feature = "metrics")]
+mod metrics;
+pub(super) mod recording;
+#[cfg(feature = "upload")]
+pub(super) mod upload;
+
+pub(super) use counting::Counting;
+#[cfg(feature = "metrics")]
+pub(super) use metrics::Metrics;
+
+use super::long_poll::LongPoll;
+use super::shared::{Counters, SyncRequest};
+
+pub(crate) trait Sink: Send {
+    /// A poll that has ended or is stuck, excused or not, or a sum of busy stretches.
+    fn poll(&mut self, poll: &LongPoll);
+
+    /// Called every few seconds.
+    fn status(&mut self, _counters: &Counters) {}
+
+    /// A sink that finishes its work later answers this once it has.
+    fn sync(&mut self, _done: &SyncRequest) {}
+}

@@ -1,0 +1,364 @@
+//! The sink that writes the recording. One thread emits, flushes and rotates, because the library drops what is emitted
+//! during a flush.
+
+use super::Sink;
+use super::files::Files;
+use super::live::Report;
+use crate::catcher::long_poll::LongPoll;
+use crate::catcher::shared::{Shared, SyncRequest};
+use crate::clock::{self, Rate, Ticks};
+use crate::slot::{self, MAX_ARRIVALS, TASK_HOOKS};
+use crate::warn::warn;
+use crate::{Error, ErrorKind, labels, lock};
+use asprof::{Config, EventKey, Profiler, Recorder};
+use pollcatch_report::causes::Key;
+use pollcatch_report::format::{CoverageV2, Names, NamesWriter, PollCounts, PollV3, ProcessV1, Seen};
+use pollcatch_report::{Source, Verdict};
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, SyncSender};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+/// A flush adds about 10 KB, so they are spaced out: less so for a stuck poll, whose process may soon be killed, and
+/// more so for a cause that is known, once long polls have been coming for a minute.
+const STUCK_FLUSH_GAP: Duration = Duration::from_millis(200);
+const FLUSH_GAP: Duration = Duration::from_secs(1);
+const REPEAT_FLUSH_GAP: Duration = Duration::from_secs(10);
+const FIRST_MINUTE: Duration = Duration::from_secs(60);
+/// With no long polls, the coverage is flushed at doubling intervals, up to this.
+const LONGEST_QUIET: Duration = Duration::from_secs(3600);
+/// How often the file is looked at while much is written to it, and otherwise.
+const CHECK_GAPS: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(1)];
+/// Bounds the memory that reading a chunk takes.
+const MAX_CHUNK_LEN: u64 = 2 << 20;
+/// The most polls that wait for this thread, and the most that are kept to be written again after a failure.
+const MAX_QUEUED: u64 = 1 << 16;
+const MAX_KEPT: usize = 1024;
+
+enum Message {
+    Poll(LongPoll),
+    /// Something has changed that the coverage must tell.
+    Urgent,
+    Sync(SyncRequest),
+}
+
+/// The dispatcher's end.
+pub(in crate::catcher) struct Recording {
+    channel: Sender<Message>,
+    queued: Arc<AtomicU64>,
+    uncovered: &'static [&'static str],
+}
+
+impl Sink for Recording {
+    fn poll(&mut self, poll: &LongPoll) {
+        if self.queued.load(Relaxed) >= MAX_QUEUED {
+            return slot::count_dropped(poll.period.end - poll.period.start);
+        }
+        self.queued.fetch_add(1, Relaxed);
+        let _ = self.channel.send(Message::Poll(poll.clone()));
+    }
+
+    fn status(&mut self, counters: &crate::Counters) {
+        if std::mem::replace(&mut self.uncovered, counters.uncovered) != counters.uncovered {
+            let _ = self.channel.send(Message::Urgent);
+        }
+    }
+
+    fn sync(&mut self, done: &SyncRequest) {
+        let _ = self.channel.send(Message::Sync(done.clone()));
+    }
+}
+
+/// The totals at one moment. A coverage event is the difference between two.
+#[derive(Clone, Copy)]
+struct Totals {
+    sequence: u64,
+    dropped: (u64, Ticks),
+    polls: PollCounts,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Close {
+    Flush,
+    Rotate,
+    Stop,
+}
+
+pub(in crate::catcher) struct Writer {
+    shared: Arc<Shared>,
+    profiler: Profiler,
+    config: Config,
+    recorder: Recorder,
+    /// Of polls, names, coverage, the process, and what was seen.
+    keys: [EventKey; 5],
+    process: ProcessV1,
+    pub(in crate::catcher) errors: Option<SyncSender<Report>>,
+    pub(in crate::catcher) files: Option<Files>,
+    names: NamesWriter,
+    /// Definitions that are emitted once more, since under contention the library drops an event without saying so.
+    fresh_names: Vec<Vec<u8>>,
+    seen: HashSet<Seen>,
+    sequence: u64,
+    /// What the coverage events in the files add up to.
+    covered: Totals,
+    /// The polls emitted since the last flush, as far as they are kept, and how many there were.
+    unflushed: (Vec<LongPoll>, u64),
+    /// Each file has the polls that are stuck, by thread and start.
+    stuck: HashMap<(u64, Ticks), LongPoll>,
+    /// The causes met since long polls began to come, and when that was.
+    causes: (HashSet<Key>, Instant),
+    last_poll: Instant,
+    started: Instant,
+    last_flush: Instant,
+    next_flush: Instant,
+    is_failing: bool,
+    first_failure: Option<Error>,
+}
+
+impl Writer {
+    /// Starts the recording. Its file can be read once this returns.
+    pub(in crate::catcher) fn start(
+        shared: Arc<Shared>,
+        profiler: Profiler,
+        config: Config,
+        process: ProcessV1,
+    ) -> Result<Writer, Error> {
+        let [poll, names, coverage, of_process, seen] =
+            [PollV3::NAME, Names::NAME, CoverageV2::NAME, ProcessV1::NAME, Seen::NAME]
+                .map(|name| profiler.register_event(name));
+        let (keys, now) = ([poll?, names?, coverage?, of_process?, seen?], Instant::now());
+        let mut writer = Writer {
+            recorder: profiler.start_recorder(&config)?,
+            covered: Totals { sequence: 0, dropped: shared.dropped_before, polls: slot::poll_counts() },
+            shared,
+            profiler,
+            config,
+            keys,
+            process,
+            errors: None,
+            files: None,
+            names: NamesWriter::default(),
+            fresh_names: Vec::new(),
+            seen: HashSet::new(),
+            sequence: 0,
+            unflushed: (Vec::new(), 0),
+            stuck: HashMap::new(),
+            causes: (HashSet::new(), now),
+            last_poll: now,
+            started: now,
+            last_flush: now,
+            next_flush: now + FLUSH_GAP,
+            is_failing: false,
+            first_failure: None,
+        };
+        writer.begin_file();
+        writer.emit_coverage();
+        writer.recorder.flush()?;
+        Ok(writer)
+    }
+
+    pub(in crate::catcher) fn path(&self) -> std::path::PathBuf {
+        self.recorder.path().map(Into::into).unwrap_or_default()
+    }
+
+    /// The thread ends once the sink is dropped, and returns the first failure.
+    pub(in crate::catcher) fn spawn(self) -> Result<(Recording, JoinHandle<Result<(), Error>>), Error> {
+        let ((channel, messages), queued) = (mpsc::channel(), Arc::new(AtomicU64::new(0)));
+        let sink = Recording { channel, queued: Arc::clone(&queued), uncovered: &[] };
+        Ok((sink, Arc::clone(&self.shared).spawn("pollcatch-write", move || self.run(&messages, &queued))?))
+    }
+
+    fn run(mut self, messages: &Receiver<Message>, queued: &AtomicU64) -> Result<(), Error> {
+        let (mut next_check, mut last_len) = (Instant::now() + CHECK_GAPS[0], 0);
+        self.hand_over_files();
+        loop {
+            match messages.recv_timeout(next_check.min(self.next_flush).saturating_duration_since(Instant::now())) {
+                Ok(Message::Poll(poll)) => {
+                    queued.fetch_sub(1, Relaxed);
+                    self.add(poll);
+                    next_check = next_check.min(Instant::now() + CHECK_GAPS[0]);
+                }
+                Ok(Message::Urgent) => self.flush_within(STUCK_FLUSH_GAP),
+                Ok(Message::Sync(done)) => _ = done.send(self.close(Close::Flush)),
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => break,
+            }
+            if Instant::now() >= next_check {
+                let len = self.check_file();
+                let is_quiet = std::mem::replace(&mut last_len, len) == len && self.started.elapsed() > FLUSH_GAP * 3;
+                next_check = Instant::now() + CHECK_GAPS[usize::from(is_quiet && !self.is_failing)];
+            }
+            if Instant::now() >= self.next_flush {
+                self.close(Close::Flush);
+            }
+        }
+        self.close(Close::Stop);
+        lock(&self.shared.counters).lost += self.unflushed.1;
+        self.first_failure.take().map_or(Ok(()), Err)
+    }
+
+    /// Rotates or restarts the recording if it needs that. Returns the bytes that have not been flushed.
+    fn check_file(&mut self) -> u64 {
+        let len = self.recorder.unflushed_len();
+        match self.recorder.is_rotation_due() {
+            Ok(true) => _ = self.close(Close::Rotate),
+            Ok(false) if !self.is_failing && len >= MAX_CHUNK_LEN => _ = self.close(Close::Flush),
+            Err(error) if error.kind() == ErrorKind::NotRunning => {
+                if !self.is_failing {
+                    self.fail(error);
+                }
+                // Something else has stopped it. If that has started a recording of its own, this fails until that ends.
+                if let Ok(recorder) = self.profiler.start_recorder(&self.config) {
+                    self.recorder = recorder;
+                    self.begin_file();
+                    self.close(Close::Flush);
+                }
+            }
+            _ => {}
+        }
+        len
+    }
+
+    fn flush_within(&mut self, gap: Duration) {
+        self.next_flush = self.next_flush.min(self.last_flush + gap);
+    }
+
+    fn add(&mut self, poll: LongPoll) {
+        if self.last_poll.elapsed() > FIRST_MINUTE || self.sequence == 0 {
+            self.causes = (HashSet::new(), Instant::now());
+        }
+        let is_busy = poll.poll.source == Source::Busy;
+        let is_new =
+            poll.verdict == Verdict::AtFault && self.causes.0.len() < 4096 && self.causes.0.insert(poll.key.clone());
+        self.last_poll = if is_busy { self.last_poll } else { Instant::now() };
+        self.flush_within(match () {
+            () if !poll.is_finished() => STUCK_FLUSH_GAP,
+            () if is_new || self.causes.1.elapsed() < FIRST_MINUTE => FLUSH_GAP,
+            () => REPEAT_FLUSH_GAP,
+        });
+        let key = (poll.thread_id(), poll.period.start);
+        _ = if poll.is_finished() { self.stuck.remove(&key) } else { self.stuck.insert(key, poll.clone()) };
+        self.emit(&poll);
+        self.unflushed.1 += 1;
+        if self.unflushed.0.len() < MAX_KEPT {
+            self.unflushed.0.push(poll);
+        }
+    }
+
+    /// A failure to emit shows in the decoder, as a gap in the sequence.
+    fn emit(&mut self, poll: &LongPoll) {
+        let interval = clock::interval(poll.period.start, poll.period.end);
+        let record = PollV3::encode(&poll.poll, self.sequence, &interval, &mut self.names);
+        self.sequence += 1;
+        let _ = self.keys[0].emit(&record);
+        for names in self.names.take(self.shared.run) {
+            let _ = self.keys[1].emit(&names);
+            self.fresh_names.push(names);
+        }
+    }
+
+    /// Gives a new file all that it needs to stand alone, and the polls that a failed one lost.
+    fn begin_file(&mut self) {
+        self.names.forget();
+        self.fresh_names.clear();
+        self.seen.clear();
+        let _ = self.keys[3].emit(&self.process.encode());
+        let (kept, all) = std::mem::take(&mut self.unflushed);
+        let lost = all - kept.len() as u64;
+        lock(&self.shared.counters).lost += lost;
+        self.sequence = self.covered.sequence + lost;
+        let stuck: Vec<LongPoll> = self.stuck.values().cloned().collect();
+        kept.iter().chain(&stuck).for_each(|poll| self.emit(poll));
+        self.unflushed = (kept, all - lost);
+    }
+
+    fn emit_coverage(&mut self) -> Totals {
+        std::mem::take(&mut self.fresh_names).iter().for_each(|names| _ = self.keys[1].emit(names));
+        let ((labels, has_more), threads) = (labels::all(), slot::threads_seen());
+        let more =
+            (has_more || threads.len() >= MAX_ARRIVALS || self.seen.len() >= 4 * MAX_ARRIVALS).then_some(Seen::More);
+        let threads = threads.iter().map(|thread| Seen::Thread(thread.id.into(), thread.name()));
+        let threads = threads.take(if self.seen.len() < 4 * MAX_ARRIVALS { usize::MAX } else { 0 });
+        let all =
+            labels.filter(|label| !label.is_empty()).map(|label| Seen::Label(label.into())).chain(threads).chain(more);
+        let new: Vec<Seen> = all.filter(|seen| self.seen.insert(seen.clone())).collect();
+        Seen::encode(&new).iter().for_each(|seen| _ = self.keys[4].emit(seen));
+
+        let (before, now) =
+            (self.covered, Totals { sequence: self.sequence, dropped: slot::dropped(), polls: slot::poll_counts() });
+        let watched = lock(&self.shared.counters).workers_watched;
+        let coverage = CoverageV2 {
+            run: self.shared.run,
+            threshold_ns: self.shared.threshold_ns.load(Relaxed),
+            first_sequence: before.sequence,
+            next_sequence: now.sequence,
+            dropped: now.dropped.0 - before.dropped.0,
+            dropped_ns: Rate::get().nanos(now.dropped.1 - before.dropped.1),
+            polls: now.polls.zip(before.polls, u64::wrapping_sub),
+            task_hooks: TASK_HOOKS.load(Relaxed),
+            workers_watched: self.shared.most_workers.swap(watched, Relaxed),
+            gaps: self.shared.open_gaps(),
+            uncovered: self.uncovered(),
+        };
+        let _ = self.keys[2].emit(&coverage.encode());
+        now
+    }
+
+    fn uncovered(&self) -> Vec<String> {
+        let now = lock(&self.shared.counters).uncovered.iter().map(|name| name.to_string()).collect();
+        std::mem::replace(&mut *lock(&self.shared.uncovered), now).into_iter().collect()
+    }
+
+    /// Finishes the chunk, and returns whether it is whole.
+    fn close(&mut self, how: Close) -> bool {
+        let totals = self.emit_coverage();
+        let closed = match how {
+            Close::Flush => self.recorder.flush(),
+            Close::Rotate => self.recorder.rotate(),
+            Close::Stop => self.recorder.stop(),
+        };
+        let is_whole = closed.is_ok() && !(self.is_failing && how == Close::Rotate);
+        match closed {
+            Ok(()) => self.is_failing = false,
+            Err(error) => self.fail(error),
+        }
+        if is_whole {
+            (self.covered, self.unflushed) = (totals, (Vec::new(), 0));
+        }
+        self.last_flush = Instant::now();
+        self.next_flush = self.last_flush + self.started.elapsed().clamp(FLUSH_GAP, LONGEST_QUIET);
+        if how == Close::Rotate {
+            self.begin_file();
+            // A new file is unreadable until its first flush.
+            self.flush_within(FLUSH_GAP);
+        }
+        self.hand_over_files();
+        is_whole
+    }
+
+    fn hand_over_files(&mut self) {
+        let finished = self.recorder.take_finished();
+        if let Some(files) = &self.files {
+            finished.into_iter().for_each(|file| files.offer(file));
+        }
+    }
+
+    fn fail(&mut self, error: Error) {
+        lock(&self.shared.counters).write_errors += 1;
+        if !std::mem::replace(&mut self.is_failing, true) && error.kind() != ErrorKind::Closed {
+            warn(format_args!("long polls are not reaching the file: {error}"));
+            self.errors.iter().for_each(|errors| _ = errors.try_send(Report::Error(error.clone())));
+        }
+        self.first_failure.get_or_insert(error);
+    }
+}
+
+impl Drop for Writer {
+    fn drop(&mut self) {
+        let _ = self.recorder.stop();
+        self.shared.stopped.store(true, Release);
+    }
+}

@@ -1,0 +1,247 @@
+//! The tracker on a made-up clock, with one tick a microsecond, against a thread that follows a script.
+
+use super::*;
+use crate::capture::{Step, Trace};
+use pollcatch_report::{Source, Wait, WaitKind};
+
+const MS: u64 = 1000;
+const START: u64 = 1000 * MS;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Does {
+    /// In this task and at this place.
+    Compute(u64, u32),
+    Block(u64, u32),
+    Starve,
+    Park,
+}
+
+/// What the thread does, for how long, and whether that ends a poll.
+type Script = Vec<(Does, u64, bool)>;
+
+#[derive(Clone, Copy, Default)]
+struct Setting {
+    hooks: bool,
+    /// The polls between two publications of a worker that never parks.
+    polls_a_stall: u64,
+    /// The whole process stands still for this time.
+    pause: Option<(u64, u64)>,
+}
+
+fn trace(task: u64, place: u32) -> Trace {
+    let step = |function: u32, offset: u32| Step { module: 1, offset, function };
+    Trace { steps: [step(900, 901), step(100 * task as u32, place), step(1, 2)].into(), whole: true }
+}
+
+/// Runs the script in steps of 50 µs, with a timer on the thread's CPU clock. Returns what is caught, and the rounds.
+fn simulate(script: Script, setting: Setting) -> (Vec<Caught>, u64) {
+    let mut tracker = Tracker::new();
+    tracker.set_times(Ticks(10 * MS), Ticks(MS), Ticks(5 * MS));
+    let (mut now, mut cpu, mut polls, mut poll_start, mut working_since) = (START, 0, 0, 0, START);
+    let (mut progress, mut wake, mut rounds) = (Progress { parks: 1, busy: Ticks::ZERO }, Some(START), 0);
+    let (mut pending, mut caught) = (Observation::default(), Vec::new());
+    for (does, length, ends_poll) in
+        [(Does::Park, 30 * MS, false)].into_iter().chain(script).chain([(Does::Park, 2000 * MS, false)])
+    {
+        if (does == Does::Park) == progress.is_awake() {
+            progress.busy += Ticks(if does == Does::Park { now - working_since } else { 0 });
+            (progress.parks, working_since, wake) = (progress.parks + 1, now, wake.or(Some(now)));
+        }
+        if does != Does::Park && poll_start == 0 {
+            (poll_start, polls) = (now, polls + 1);
+        }
+        let hooked = Ticks(if setting.hooks { poll_start } else { 0 });
+        for _ in 0..length / 50 {
+            now += 50;
+            if let Some((from, length)) = setting.pause.filter(|&(from, _)| now == START + from) {
+                now += length;
+                pending.pause = Some(Ticks(START + from)..Ticks(now));
+            }
+            let sighting = Sighting { at: Ticks(now), cpu: Ticks(cpu), poll_start: hooked, ..Sighting::default() };
+            if let Does::Compute(task, place) = does {
+                cpu += 50;
+                let seen = Seen::Sampled { trace: trace(task.min(1), place), gap: Ticks(5 * MS) };
+                pending.sightings.extend((cpu % (5 * MS) == 0).then(|| Sighting {
+                    task,
+                    seen,
+                    cpu: Ticks(cpu),
+                    ..sighting.clone()
+                }));
+            }
+            if wake.is_none_or(|wake| now < wake) {
+                continue;
+            }
+            let worker = Some(Worker {
+                runtime: 1,
+                count: 1,
+                is_multi_thread: true,
+                is_sure: true,
+                progress,
+                ..Worker::default()
+            });
+            let polls = if setting.hooks { polls } else { 0 };
+            pending.views = vec![View { poll_start: hooked, polls, cpu: Some(Ticks(cpu)), worker, ..View::default() }];
+            let actions = tracker.step(Ticks(now), std::mem::take(&mut pending));
+            let answer = |look: &Look| match does {
+                Does::Block(..) if look.unmoved_at == Some(Ticks(cpu)) => Seen::Blocked(None),
+                Does::Block(task, place) => {
+                    Seen::Blocked(Some((trace(task, place), Wait { kind: WaitKind::Sleep, target: None })))
+                }
+                _ => Seen::Running,
+            };
+            let sightings = actions
+                .looks
+                .iter()
+                .map(|look| Sighting { seen: answer(look), cpu: Ticks(cpu), ..sighting.clone() })
+                .collect();
+            caught.extend(actions.caught);
+            caught.extend(tracker.step(Ticks(now), Observation { sightings, ..Observation::default() }).caught);
+            (wake, rounds) = (actions.wake.map(|wake| wake.0), rounds + 1);
+        }
+        cpu += u64::from(matches!(does, Does::Block(..))) * 50;
+        if ends_poll {
+            let timed = Timed { start: hooked, end: Ticks(now), cpu: Ticks(cpu), ..Timed::default() };
+            pending.timed.extend((setting.hooks && now - poll_start >= 10 * MS).then_some(timed));
+            poll_start = 0;
+            if polls % setting.polls_a_stall.max(1) == 0 && setting.polls_a_stall > 0 {
+                (progress.busy, working_since) = (progress.busy + Ticks(now - working_since), now);
+            }
+        }
+    }
+    (caught, rounds)
+}
+
+fn polls(script: Script, setting: Setting) -> Vec<Caught> {
+    simulate(script, setting).0.into_iter().filter(|caught| caught.source != Source::Busy).collect()
+}
+
+fn millis(ticks: Ticks) -> u64 {
+    (ticks.0 + MS / 2) / MS
+}
+
+fn time_at(caught: &Caught, place: u32) -> u64 {
+    let there = caught.entries.iter().filter(|entry| entry.trace.steps.get(1).is_some_and(|step| step.offset == place));
+    millis(there.fold(Ticks::ZERO, |sum, entry| sum + entry.weight))
+}
+
+const BOTH: [Setting; 2] =
+    [Setting { hooks: true, polls_a_stall: 0, pause: None }, Setting { hooks: false, polls_a_stall: 0, pause: None }];
+
+#[test]
+fn time_goes_to_the_call_that_took_it_and_a_poll_is_listed_once() {
+    for setting in BOTH {
+        let found = polls(vec![(Does::Compute(1, 7), 7 * MS, false), (Does::Block(1, 8), 200 * MS, true)], setting);
+        let [poll] = &found[..] else { panic!("{found:?}") };
+        assert_eq!((millis(poll.end - poll.start), poll.source == Source::Catcher), (207, setting.hooks));
+        assert!(time_at(poll, 7).abs_diff(7) <= 2 && time_at(poll, 8).abs_diff(200) <= 2, "{poll:?}");
+    }
+}
+
+#[test]
+fn a_short_call_after_a_long_one_gets_its_own_time() {
+    for setting in BOTH {
+        let found = polls(vec![(Does::Block(1, 7), 900 * MS, false), (Does::Block(1, 8), 60 * MS, true)], setting);
+        assert!(time_at(&found[0], 8).abs_diff(60) <= 6, "{found:?}");
+    }
+}
+
+#[test]
+fn a_stuck_poll_is_reported_at_each_doubling_under_one_start() {
+    for setting in BOTH {
+        let found = polls(vec![(Does::Block(1, 7), 4500 * MS, true)], setting);
+        let seen: Vec<(u64, bool)> =
+            found.iter().map(|poll| (millis(poll.end - poll.start) / 100, poll.finished)).collect();
+        assert_eq!(seen[..3], [(10, false), (20, false), (40, false)]);
+        assert!(seen.len() == 4 && seen[3].1 && found.iter().all(|poll| poll.start == found[0].start), "{seen:?}");
+    }
+}
+
+#[test]
+fn time_without_a_cpu_is_no_stacks() {
+    for setting in BOTH {
+        let found = polls(
+            vec![(Does::Compute(1, 7), MS, false), (Does::Starve, 60 * MS, false), (Does::Compute(1, 7), MS, true)],
+            setting,
+        );
+        let division = found[0].division.unwrap();
+        assert!(millis(division.starved) >= 58 && division.paused == Ticks::ZERO && found.len() == 1, "{found:?}");
+    }
+}
+
+#[test]
+fn a_pause_of_the_process_is_told_apart() {
+    for setting in BOTH {
+        let script = (0..400).map(|_| (Does::Compute(1, 7), 500, true)).collect();
+        let found = polls(script, Setting { pause: Some((100_250, 400 * MS)), polls_a_stall: 8, ..setting });
+        let division = found[0].division.unwrap();
+        assert!(
+            millis(division.paused) >= 390 && millis(division.cpu + division.blocked) < 10 && found.len() == 1,
+            "{found:?}"
+        );
+    }
+}
+
+#[test]
+fn many_short_polls_are_a_busy_worker_and_no_long_poll() {
+    for (tasks, each, polls_a_stall) in [(1, 500, 31), (1, 2 * MS, 31), (3, 200, 61), (7, 200, 61), (61, MS, 61)] {
+        for setting in BOTH {
+            let script = (0..1_000_000 / each).map(|index| (Does::Compute(1 + index % tasks, 7), each, true)).collect();
+            let (found, _) = simulate(script, Setting { polls_a_stall, ..setting });
+            assert!(found.iter().all(|caught| caught.source == Source::Busy), "{tasks} of {each}: {found:?}");
+            let busy: u64 = found.iter().map(|caught| millis(caught.end - caught.start)).sum();
+            assert!(busy > 900 && found.len() <= 3, "{tasks} of {each}: {busy} in {}", found.len());
+        }
+    }
+}
+
+#[test]
+fn a_long_poll_among_short_ones_is_found_without_hooks() {
+    for long in [Does::Compute(9, 8), Does::Block(9, 8)] {
+        let short = || (0..2000).map(|index| (Does::Compute(1 + index % 3, 7), 50, true));
+        let found = polls(
+            short().chain([(long, 25 * MS, true)]).chain(short()).collect(),
+            Setting { polls_a_stall: 16, ..BOTH[1] },
+        );
+        assert!(
+            found.len() == 1 && millis(found[0].end - found[0].start).abs_diff(25) <= 5 && time_at(&found[0], 8) > 15,
+            "{found:?}"
+        );
+    }
+}
+
+#[test]
+fn long_polls_back_to_back_are_told_apart_without_hooks() {
+    for kind in [Does::Compute, Does::Block] {
+        let found = polls((1..=4).map(|task| (kind(task + 1, 7), 40 * MS, true)).collect(), BOTH[1]);
+        assert!(
+            found.len() == 4 && found.iter().all(|poll| millis(poll.end - poll.start).abs_diff(40) <= 5),
+            "{found:?}"
+        );
+    }
+}
+
+#[test]
+fn an_idle_runtime_needs_no_rounds() {
+    for setting in BOTH {
+        let (found, rounds) =
+            simulate(vec![(Does::Compute(1, 7), 100, true), (Does::Park, 60_000 * MS, false)], setting);
+        assert!(found.is_empty() && rounds < 10, "{rounds}");
+    }
+}
+
+#[test]
+fn in_a_storm_looks_are_rationed_and_every_poll_is_kept() {
+    let mut tracker = Tracker::new();
+    tracker.set_times(Ticks(10 * MS), Ticks(MS), Ticks(5 * MS));
+    let (mut looks, mut caught) = (0, Vec::new());
+    for round in 0..100 {
+        let start = Ticks(START + round * 12 * MS);
+        let views = vec![View { poll_start: start, ..View::default() }; 512];
+        looks += tracker.step(start + Ticks(6 * MS), Observation { views, ..Observation::default() }).looks.len();
+        let timed =
+            (0..512).map(|slot| Timed { slot, start, end: start + Ticks(12 * MS), ..Timed::default() }).collect();
+        caught.extend(tracker.step(start + Ticks(12 * MS), Observation { timed, ..Observation::default() }).caught);
+    }
+    assert_eq!((caught.len(), caught.iter().filter(|poll| !poll.unsampled).count()), (51_200, looks));
+    assert!((2000..3000).contains(&looks), "{looks}");
+}

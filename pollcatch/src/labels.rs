@@ -1,0 +1,56 @@
+//! Every label in use, so that a thread can publish its current one with a single store, and a recording can list them.
+
+use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{OnceLock, PoisonError, RwLock};
+
+const OTHER: &str = "(other)";
+
+/// By the text's address. An entry is written once, so a label that is already here costs only reads.
+static TABLE: [OnceLock<&'static str>; 8192] = [const { OnceLock::new() }; 8192];
+static OVERFLOWED: AtomicBool = AtomicBool::new(false);
+
+/// A label's text, and the same in one word. The empty text is no label.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Label {
+    pub(crate) text: &'static str,
+    pub(crate) published: &'static &'static str,
+}
+
+impl Label {
+    #[inline]
+    pub(crate) fn new(text: &'static str) -> Label {
+        let first = (text.as_ptr().addr() as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 51;
+        let mut entries = (first as usize..).take(32).map(|index| TABLE[index % TABLE.len()].get_or_init(|| text));
+        let published = if text.is_empty() { Some(&"") } else { entries.find(|entry| std::ptr::eq(**entry, text)) };
+        if published.is_none() && !OVERFLOWED.load(Relaxed) {
+            OVERFLOWED.store(true, Relaxed);
+        }
+        Label { text, published: published.unwrap_or(&OTHER) }
+    }
+}
+
+/// The labels used so far, and whether there were more.
+pub(crate) fn all() -> (impl Iterator<Item = &'static str>, bool) {
+    (TABLE.iter().filter_map(|entry| entry.get().copied()), OVERFLOWED.load(Relaxed))
+}
+
+/// Makes a label from text that is known only at run time, such as a route.
+///
+/// Each distinct text is kept for good. So that unbounded text cannot use up memory, one beyond the first 4,096, or
+/// longer than 512 bytes, becomes `"(other)"`.
+pub fn intern_label(text: &str) -> &'static str {
+    static LABELS: RwLock<BTreeSet<&'static str>> = RwLock::new(BTreeSet::new());
+    let find = |labels: &BTreeSet<&'static str>| {
+        labels.get(text).copied().or((labels.len() >= 4096 || text.len() > 512).then_some(OTHER))
+    };
+    if let Some(label) = find(&LABELS.read().unwrap_or_else(PoisonError::into_inner)) {
+        return label;
+    }
+    let mut labels = LABELS.write().unwrap_or_else(PoisonError::into_inner);
+    find(&labels).unwrap_or_else(|| {
+        let label: &'static str = String::from(text).leak();
+        labels.insert(label);
+        label
+    })
+}

@@ -1,0 +1,31 @@
+//! Which `tracing` spans a thread is in. The thread publishes their ids, and the watchdog looks up the rest.
+
+use crate::slot::Slot;
+use pollcatch_report::Span;
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+
+/// The open spans by id, in shards so that threads seldom meet.
+#[repr(align(128))]
+pub(crate) struct Shard(pub(crate) Mutex<BTreeMap<u64, Span>>);
+
+static SHARDS: [Shard; 64] = [const { Shard(Mutex::new(BTreeMap::new())) }; 64];
+
+/// The most bytes of names and values that a poll keeps. The outermost spans, which name the request, come first.
+const MAX_LEN: usize = 768;
+
+pub(crate) fn shard(id: u64) -> &'static Shard {
+    &SHARDS[(id.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 58) as usize]
+}
+
+/// The spans of the slot's thread, the outermost first. It waits for no lock.
+pub(crate) fn of(slot: &Slot) -> Vec<Span> {
+    let ids = slot.spans.iter().take(slot.span_depth.load(Acquire)).map(|id| id.load(Relaxed));
+    let mut room = MAX_LEN;
+    let fits = |span: &Span| {
+        let len = span.fields.iter().fold(span.name.len() + 4, |len, (name, value)| len + name.len() + value.len() + 4);
+        room.checked_sub(len).map(|left| room = left).is_some()
+    };
+    ids.filter_map(|id| shard(id).0.try_lock().ok()?.get(&id).cloned()).filter(fits).collect()
+}
