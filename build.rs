@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-const STAND_INS: [&str; 5] = ["NO_EXECUTE", "VERSION_3", "FAILING", "EMIT_FAILS", "FROZEN_COUNTER"];
+const STAND_INS: [&str; 4] = ["NO_EXECUTE", "VERSION_3", "FAILING", "EMIT_FAILS"];
 
 fn main() {
     println!("cargo::rerun-if-changed=tests/c");

@@ -1,24 +1,17 @@
-//! The program that `.ci/installed` builds outside the checkout.
+//! The program that `.ci/installed` builds outside the checkout. That script knows the lines that block.
 
-use std::hint::black_box;
 use std::time::Duration;
 
-#[inline(never)]
 fn in_root() {
     std::thread::sleep(Duration::from_millis(250));
-    black_box(1);
 }
 
-#[inline(never)]
 fn in_pollcatch_spawn() {
-    std::thread::sleep(Duration::from_millis(250));
-    black_box(2);
+    std::thread::sleep(Duration::from_millis(260));
 }
 
-#[inline(never)]
 fn in_tokio_spawn() {
-    std::thread::sleep(Duration::from_millis(250));
-    black_box(3);
+    std::thread::sleep(Duration::from_millis(270));
 }
 
 #[pollcatch::main]
@@ -26,6 +19,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     in_root();
     pollcatch::spawn(async { in_pollcatch_spawn() }).await?;
     tokio::spawn(async { in_tokio_spawn() }).await?;
+    std::thread::sleep(Duration::from_millis(280));
     if let [from, to] = &std::env::args().skip(1).collect::<Vec<_>>()[..] {
         std::fs::copy(from, to)?;
         println!("retried: {:?}", pollcatch::asprof::Profiler::load().map(|profiler| profiler.version()));

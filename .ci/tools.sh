@@ -1,6 +1,8 @@
 # Installs what .ci/run needs, and keeps it between runs.
 
 TOOLS=${XDG_CACHE_HOME:-$HOME/.cache}/pollcatch-ci
+RELEASED=59daf55
+SEMVER_CHECKS=0.47.0
 CROSS_RUST=1.94.0
 OLDEST_RUST=$(sed -n 's/^rust-version = "\(.*\)"/\1.0/p' Cargo.toml)
 OTHER_TARGETS=(x86_64-pc-windows-msvc aarch64-apple-darwin)
@@ -11,9 +13,10 @@ fail() {
 }
 
 install_packages() {
-  local packages=(chromium curl gcc-aarch64-linux-gnu jq libc6-dev-arm64-cross libclang-dev qemu-user valgrind)
+  local packages=(chromium curl gcc-aarch64-linux-gnu jq libc6-dev-arm64-cross libclang-dev prometheus qemu-user valgrind)
   command -v mvn >/dev/null || packages+=(maven)
   command -v jfr >/dev/null || packages+=(default-jdk-headless)
+  command -v npm >/dev/null || packages+=(npm)
   command -v go >/dev/null || packages+=(golang-go)
   if ! dpkg -s "${packages[@]}" >/dev/null 2>&1; then
     apt-get update -qq
@@ -32,6 +35,19 @@ library() {
   fi
   grep -qx "$1 linux-x64 $(sha256sum <"$file" | cut -d' ' -f1)" vendor/async-profiler/checksums.txt || fail "$file has a wrong checksum"
   echo "$file"
+}
+
+# Prints the folder that holds conda-forge's build of MinIO.
+minio_folder() {
+  [ -x "$TOOLS/minio/bin/minio" ] || micromamba create --yes --quiet --prefix "$TOOLS/minio" --channel conda-forge minio-server >&2
+  echo "$TOOLS/minio/bin"
+}
+
+# Prints the path of cargo-semver-checks. It is not optimised, which would take longer than it saves.
+semver_checks() {
+  CARGO_PROFILE_RELEASE_OPT_LEVEL=0 CARGO_PROFILE_RELEASE_LTO=off \
+    cargo install --locked --root "$TOOLS/semver" --version "$SEMVER_CHECKS" cargo-semver-checks >&2
+  echo "$TOOLS/semver/bin/cargo-semver-checks"
 }
 
 # Runs Cargo from conda-forge's build of a Rust version, which comes with other targets' libraries too.

@@ -3,8 +3,8 @@
 use crate::constants::{Constants, TextCache};
 use crate::cursor::Cursor;
 use crate::error::{Decoded, Fault};
+use crate::header::{HEADER_LEN, Header};
 use crate::metadata::{Field, Shape};
-use crate::reader::{HEADER_LEN, Header};
 use crate::{Allocation, Error, Sample, StackId, Stacks, UserEvent};
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -3,8 +3,8 @@
 use crate::ThreadState;
 use crate::cursor::{Cursor, Text};
 use crate::error::{Decoded, Fault};
+use crate::header::HEADER_LEN;
 use crate::metadata::{Field, MAX_DEPTH, Metadata, Shape};
-use crate::reader::HEADER_LEN;
 use foldhash::HashMap;
 use std::sync::Arc;
 

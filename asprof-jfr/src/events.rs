@@ -1,27 +1,7 @@
 //! The events that the reader decodes.
 
-use crate::StackId;
+use crate::{StackId, ThreadState};
 use std::time::Duration;
-
-/// What a sampled thread was doing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum ThreadState {
-    /// Running, or waiting for a CPU.
-    Running,
-    /// Waiting for something else.
-    Sleeping,
-}
-
-impl ThreadState {
-    pub(crate) fn named(name: &str) -> ThreadState {
-        match name {
-            // async-profiler gives CPU samples the default state.
-            "STATE_RUNNABLE" | "STATE_DEFAULT" => ThreadState::Running,
-            _ => ThreadState::Sleeping,
-        }
-    }
-}
 
 /// A `jdk.ExecutionSample` or a `profiler.WallClockSample`.
 #[derive(Clone, Copy, Debug)]

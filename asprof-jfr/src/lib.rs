@@ -30,12 +30,15 @@ mod constants;
 mod cursor;
 mod error;
 mod events;
+mod header;
 mod metadata;
 mod reader;
 mod stacks;
+mod thread_state;
 
 pub use chunk::Chunk;
 pub use error::{Error, ErrorKind};
-pub use events::{Allocation, Sample, ThreadState, UserEvent};
+pub use events::{Allocation, Sample, UserEvent};
 pub use reader::Reader;
 pub use stacks::{Frame, Stack, StackId, Stacks};
+pub use thread_state::ThreadState;

@@ -3,65 +3,17 @@
 use crate::constants::Constants;
 use crate::cursor::Cursor;
 use crate::error::{Decoded, Fault};
+use crate::header::{HEADER_LEN, Header};
 use crate::metadata::{self, Metadata};
 use crate::{Chunk, Error, ErrorKind};
 use std::io::Read;
 use std::sync::Arc;
 
-pub(crate) const HEADER_LEN: usize = 68;
 /// The magic number, major version 2, and the high byte of the minor version.
 const START: &[u8] = b"FLR\0\0\x02\0";
 const MAX_CHUNK_LEN: usize = 1 << 30;
 const MAX_SEARCH_LEN: usize = 64 << 20;
 const MAX_ERRORS: u32 = 64;
-/// A chunk shorter than this has measured its clock's rate poorly.
-const SHORT_CHUNK_NS: i64 = 100_000_000;
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Header {
-    len: usize,
-    pool_offset: usize,
-    metadata_offset: usize,
-    pub(crate) start_ns: i64,
-    pub(crate) duration_ns: i64,
-    pub(crate) start_ticks: i64,
-    pub(crate) ticks_per_second: i64,
-    /// How long the chunk was that measured `ticks_per_second`.
-    measured_over_ns: i64,
-    pub(crate) finished: bool,
-    pub(crate) continues: bool,
-}
-
-impl Header {
-    fn parse(bytes: &[u8; HEADER_LEN], previous: Option<&Header>) -> Header {
-        let field = |offset: usize| i64::from_be_bytes(std::array::from_fn(|index| bytes[offset + index]));
-        let size = |offset: usize| usize::try_from(field(offset)).unwrap_or(usize::MAX);
-        let (start_ns, duration_ns) = (field(32), field(40).max(0));
-        let mut header = Header {
-            len: size(8),
-            pool_offset: size(16),
-            metadata_offset: size(24),
-            start_ns,
-            duration_ns,
-            start_ticks: field(48),
-            ticks_per_second: field(56),
-            measured_over_ns: duration_ns,
-            finished: field(16) != 0,
-            continues: false,
-        };
-        if let Some(previous) =
-            previous.filter(|previous| previous.start_ns.checked_add(previous.duration_ns) == Some(start_ns))
-        {
-            header.continues = true;
-            if header.ticks_per_second <= 0 || duration_ns < SHORT_CHUNK_NS.min(previous.measured_over_ns) {
-                (header.ticks_per_second, header.measured_over_ns) =
-                    (previous.ticks_per_second, previous.measured_over_ns);
-            }
-        }
-        header
-    }
-}
-
 /// Reads chunks from a file or a stream, holding one at a time.
 pub struct Reader<R> {
     input: R,

@@ -105,21 +105,10 @@ pub fn recording_stopped(_: &Guard) {
     RECORDING.store(false, Relaxed);
 }
 
-/// Says once that the child of a fork records nothing. It makes only calls that are safe after a fork.
-pub(crate) fn warn_of_daemon() {
-    static WARNED: AtomicBool = AtomicBool::new(false);
-    const MESSAGE: &str = "asprof: the program is becoming a daemon, and nothing is recorded after a fork; \
-                           start the recording after it\n";
-    if RECORDING.load(Relaxed) && !WARNED.swap(true, Relaxed) {
-        // SAFETY: the text has that length.
-        unsafe { libc::write(libc::STDERR_FILENO, MESSAGE.as_ptr().cast(), MESSAGE.len()) };
-    }
-}
-
 /// A child that forks again, instead of running another program, is on its way to being a daemon.
 extern "C" fn before_fork() {
     if FORKED.load(Relaxed) {
-        warn_of_daemon();
+        shims::warn_of_daemon();
     }
 }
 

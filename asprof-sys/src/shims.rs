@@ -82,9 +82,20 @@ unsafe extern "C" fn dlopen(name: *const c_char, flags: c_int) -> *mut c_void {
     }
 }
 
+/// Says once that the child of a fork records nothing. It makes only calls that are safe after a fork.
+pub(crate) fn warn_of_daemon() {
+    static WARNED: std::sync::atomic::AtomicBool = std::sync::atomic::AtomicBool::new(false);
+    const MESSAGE: &str = "asprof: the program is becoming a daemon, and nothing is recorded after a fork; \
+                           start the recording after it\n";
+    if crate::RECORDING.load(Relaxed) && !WARNED.swap(true, Relaxed) {
+        // SAFETY: the text has that length.
+        unsafe { libc::write(libc::STDERR_FILENO, MESSAGE.as_ptr().cast(), MESSAGE.len()) };
+    }
+}
+
 /// `daemon` closes stderr, so the program is told first.
 unsafe extern "C" fn daemon(keep_folder: c_int, keep_streams: c_int) -> c_int {
-    crate::lifecycle::warn_of_daemon();
+    warn_of_daemon();
     // SAFETY: it has no preconditions, and `protect_program` redirects only after finding it.
     unsafe {
         std::mem::transmute::<usize, extern "C" fn(c_int, c_int) -> c_int>(DAEMON.load(Acquire))(

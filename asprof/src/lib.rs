@@ -27,6 +27,7 @@
 
 #![deny(unsafe_code)]
 
+mod choices;
 mod command;
 mod config;
 mod error;
@@ -46,7 +47,8 @@ mod signals;
 mod status;
 mod version;
 
-pub use config::{Clock, Config, CpuEngine, LogLevel, StackWalk};
+pub use choices::{Clock, CpuEngine, LogLevel, StackWalk};
+pub use config::Config;
 pub use error::{Error, ErrorKind};
 pub use event::{Event, EventKey, Span};
 pub use ffi::{MAX_EVENT_LEN, SampleMark};

@@ -7,6 +7,7 @@ use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
+use tokio::runtime::{Builder, Runtime};
 
 pub fn ms(millis: u64) -> Duration {
     Duration::from_millis(millis)
@@ -42,18 +43,60 @@ pub fn this_program(library_dir: &Path) -> Result<Command> {
     Ok(command)
 }
 
-#[inline(never)]
+/// The lines on which the next two functions block.
+pub const PLANTED_LINES: [u32; 2] = [line!() + 3, line!() + 7];
+
 pub fn planted_sleep(length: Duration) {
     std::thread::sleep(length);
-    black_box(1);
 }
 
-#[inline(never)]
 pub fn planted_spin(length: Duration) {
+    spin(length);
+}
+
+fn spin(length: Duration) {
     let start = Instant::now();
     while start.elapsed() < length {
         (0..2000).for_each(|round| _ = black_box(round));
     }
+}
+
+/// A runtime with every driver, and this many workers. With 0, it is a current-thread runtime.
+pub fn instrumented(workers: usize) -> Result<Runtime> {
+    let mut builder = if workers == 0 { Builder::new_current_thread() } else { Builder::new_multi_thread() };
+    pollcatch::instrument(builder.worker_threads(workers.max(1)).enable_all());
+    Ok(builder.build()?)
+}
+
+/// The CPU time of the `Catcher`'s and the library's threads, and how often they have slept.
+pub fn our_usage() -> Result<(Duration, u64)> {
+    let (mut nanos, mut sleeps) = (0, 0);
+    for task in std::fs::read_dir("/proc/self/task")? {
+        let task = task?.path();
+        let read = |name: &str| std::fs::read_to_string(task.join(name)).unwrap_or_default();
+        if ["pollcatch", "async-profiler", "asprof"].iter().any(|ours| read("comm").starts_with(ours)) {
+            nanos += read("schedstat").split(' ').next().unwrap_or_default().parse::<u64>()?;
+            let status = read("status");
+            let count = status.lines().find_map(|line| line.strip_prefix("voluntary_ctxt_switches:"));
+            sleeps += count.unwrap_or_default().trim().parse::<u64>()?;
+        }
+    }
+    Ok((Duration::from_nanos(nanos), sleeps))
+}
+
+/// Runs a program, and returns its seconds and its peak resident megabytes. That peak starts from this process's own.
+#[expect(clippy::zombie_processes, reason = "`wait4` reaps it")]
+pub fn measure(command: &mut Command) -> (f64, f64) {
+    let start = Instant::now();
+    let process = command.stdout(Stdio::null()).spawn().expect("the program starts");
+    // SAFETY: a zeroed `rusage` is valid, and both outputs are writable.
+    let (status, usage) = unsafe {
+        let (mut status, mut usage) = (0, std::mem::zeroed::<libc::rusage>());
+        libc::wait4(process.id() as i32, &mut status, 0, &mut usage);
+        (status, usage)
+    };
+    assert_eq!(status, 0, "{command:?}");
+    (start.elapsed().as_secs_f64(), usage.ru_maxrss as f64 * 1024.0 / 1e6)
 }
 
 pub fn files_in(dir: &Path) -> Result<Vec<PathBuf>> {
@@ -82,11 +125,16 @@ pub fn analyse(dir: &Path) -> Result<Findings> {
 }
 
 pub fn sits_in(poll: &Poll, function: &str) -> bool {
-    poll.samples.iter().any(|sample| sample.stack.iter().any(|frame| frame.symbol().contains(function)))
+    poll.samples.iter().any(|sample| sample.stack.iter().any(|frame| frame.symbol.contains(function)))
+}
+
+/// Whether the stack that took most of the poll has this function, at this line.
+pub fn sits_at(poll: &Poll, function: &str, line: u32) -> bool {
+    poll.stack().is_some_and(|stack| stack.iter().any(|frame| frame.symbol.contains(function) && frame.line == line))
 }
 
 /// Serves on a loopback port, which it prints, until standard input closes.
-pub fn serve(runtime: &tokio::runtime::Runtime, router: axum::Router) -> Result<()> {
+pub fn serve(runtime: &Runtime, router: axum::Router) -> Result<()> {
     let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0"))?;
     println!("http://{}", listener.local_addr()?);
     runtime.spawn(axum::serve(listener, router).into_future());

@@ -1,20 +1,24 @@
 //! Any bytes, through each parser of payloads, side files, durations and symbols.
 #![no_main]
 
-use asprof_jfr::Frame;
-use pollcatch_report::payload::{CoverageV1, FuturePollV1, FutureV1, PollV1, PollV2};
-use pollcatch_report::{Poll, SideFile, symbols, text};
+use pollcatch_report::format::{CoverageV2, FuturePollV1, FutureV1, Names, PollV1, PollV2, PollV3, ProcessV1, Seen};
+use pollcatch_report::{Frame, SideFile, symbols, text};
 use std::sync::Arc;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     PollV1::decode(bytes).inspect(|poll| assert_eq!(poll.encode(), bytes));
-    CoverageV1::decode(bytes).inspect(|coverage| assert_eq!(CoverageV1::decode(&coverage.encode()), Some(*coverage)));
+    let _ = (CoverageV2::decode(bytes), CoverageV2::decode_v1(bytes), ProcessV1::decode(bytes), Seen::decode(bytes));
     FutureV1::decode(bytes).inspect(|future| assert!(future.encode().len() <= 2048));
     FuturePollV1::decode(bytes).inspect(|poll| assert!(poll.encode().len() <= 2048));
-    if let Some(record) = PollV2::decode(bytes) {
-        assert!(record.encode().len() <= 2048);
-        let poll = Poll::from_record(&record, record.run as i64);
-        assert!(poll.end_unix_ns() >= poll.start_unix_ns && poll.blamed_ns() <= poll.duration_ns);
+    let mut names = Names::default();
+    names.add(bytes);
+    let current = PollV3::decode(bytes).map(|record| {
+        let mut poll = record.outline(bytes.len() as i64);
+        record.fill(&mut poll, &mut names);
+        poll
+    });
+    for poll in current.into_iter().chain(PollV2::decode(bytes).map(|record| record.to_poll(record.run as i64))) {
+        assert!(poll.end_unix_ns() >= poll.start_unix_ns && poll.blame().own_ns <= poll.duration_ns);
     }
     assert!(SideFile::parse(bytes).1.is_none_or(|offset| offset < bytes.len()));
 
@@ -28,9 +32,9 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         .collect();
     let place = symbols::culprit(&stack, &[]).map(|(place, _)| place);
     let _ = (
-        symbols::folded(&stack, place),
-        symbols::excuse(&stack),
+        symbols::folded(&stack, place, &[]),
+        symbols::excuses(&stack),
         symbols::is_stripped(&stack),
-        symbols::passes_through(&stack, stack[0].symbol()),
+        symbols::passes_through(&stack, &stack[0].symbol),
     );
 });

@@ -1,6 +1,9 @@
 //! Writes a recording with every kind of payload, to keep in `tests/recordings` when a format gains a version.
+//!
+//! The file names its host and the paths of its sources. To keep those out, build with `--remap-path-prefix`, copy the
+//! program to `/srv`, and run it under `unshare --uts` with another host name.
 
-use pollcatch::asprof::{Config, Event, Profiler};
+use pollcatch::asprof::{Config, Event};
 use pollcatch::{Catcher, FutureExt};
 use std::error::Error;
 use std::hint::black_box;
@@ -34,13 +37,8 @@ fn poll(future: impl Future) {
 
 fn main() -> Result<(), Box<dyn Error>> {
     // Neither the libraries' paths nor the machine belong in a file that is kept.
-    let plain = |path: &str| Config::new(path).library_list(false).system_info(false).cpu_load(false);
-    let recording = Profiler::load()?.start(&plain("sampled.jfr").wall(Duration::from_millis(5)))?;
-    poll(async { read_config(30) }.catch_polls(""));
-    poll(async { hash_password(20) }.catch_polls(""));
-    recording.stop()?;
-
-    let catcher = Catcher::builder("catcher.jfr").sampling(plain("")).start()?;
+    let plain = Config::in_memory().library_list(false).system_info(false).cpu_load(false);
+    let catcher = Catcher::builder("catcher.jfr").sampling(plain).start()?;
     for millis in [40, 50, 60] {
         poll(async { read_config(millis) }.catch_polls("GET /config").profile("config"));
     }

@@ -28,7 +28,7 @@ fn section(out: &mut dyn Write, text: &[String]) -> io::Result<()> {
 }
 
 fn heading(cause: &CauseJson) -> String {
-    cause.place().map_or(cause.title.clone(), |place| format!("{}  {place}", cause.title))
+    cause.place.as_ref().map_or(cause.title.clone(), |place| format!("{}  {place}", cause.title))
 }
 
 fn share(part: u64, whole: u64) -> f64 {
@@ -43,7 +43,7 @@ pub fn write_report(out: &mut dyn Write, report: &Report, top: usize) -> io::Res
     if let Some(busy) = &report.busy {
         section(out, std::slice::from_ref(&busy.headline))?;
         let total = sum(busy.places.iter().map(|place| place.total_ns));
-        for place in busy.places.iter().take(MAX_PLACES) {
+        for place in busy.places.iter().take(MAX_PLACES).filter(|place| place.total_ns >= total / 50) {
             let text = format!(
                 "{:>3.0}% {}, by {}",
                 share(place.total_ns, total),

@@ -1,27 +1,7 @@
 /* Libraries with the faults that the real one cannot be made to show. build.rs defines one fault for each. */
 
-#include <dlfcn.h>
-#include <stdlib.h>
 #include <string.h>
 #include "asprof.h"
-
-#ifdef FROZEN_COUNTER
-/* The real library, except that no signal seems to yield a sample. */
-
-#define REAL(name) ((name##_t)dlsym(dlopen(getenv("REAL_LIBRARY"), RTLD_NOW), #name))
-
-static asprof_thread_local_data frozen;
-
-void asprof_init(void) { REAL(asprof_init)(); }
-const char *asprof_error_str(asprof_error_t err) { return err; }
-asprof_error_t asprof_execute(const char *command, asprof_writer_t out) { return REAL(asprof_execute)(command, out); }
-asprof_thread_local_data *asprof_get_thread_local_data(void) { return &frozen; }
-asprof_jfr_event_key asprof_register_jfr_event(const char *name) { return REAL(asprof_register_jfr_event)(name); }
-asprof_error_t asprof_emit_jfr_event(asprof_jfr_event_key key, const uint8_t *data, size_t len) {
-    return REAL(asprof_emit_jfr_event)(key, data, len);
-}
-
-#else
 
 void asprof_init(void) {}
 
@@ -63,6 +43,4 @@ asprof_jfr_event_key asprof_register_jfr_event(const char *name) { return 1; }
 
 #if defined(FAILING) || defined(EMIT_FAILS)
 asprof_error_t asprof_emit_jfr_event(asprof_jfr_event_key key, const uint8_t *bytes, size_t len) { return "emit fails"; }
-#endif
-
 #endif

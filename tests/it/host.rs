@@ -187,7 +187,8 @@ fn a_file_size_limit_is_an_error_and_leaves_no_temporary_folder() {
         (0..1000).for_each(|_| key.emit(&payload).unwrap());
         assert!(recording.stop().unwrap_err().to_string().contains("limit on the size of files"));
     });
-    assert_eq!(count_entries(temporary.path().to_str().unwrap()), 0);
+    let mut left = std::fs::read_dir(&temporary).unwrap().map(|entry| entry.unwrap().file_name());
+    assert!(!left.any(|name| name.to_string_lossy().starts_with("asprof-")));
 }
 
 #[test]

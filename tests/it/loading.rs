@@ -126,15 +126,3 @@ fn a_failing_emit_warns_once() {
     });
     assert_eq!(ended.stderr.matches("emit fails").count(), 1, "{}", ended.stderr);
 }
-
-#[test]
-fn a_catcher_that_gets_no_sample_on_demand_does_not_start() {
-    isolated_with(
-        &[("ASPROF_LIB", stand_in("FROZEN_COUNTER").as_os_str()), ("REAL_LIBRARY", real_library().as_os_str())],
-        || {
-            let error = pollcatch::Catcher::builder("a.jfr").start().unwrap_err();
-            assert!(error.to_string().contains("no sample on demand"), "{error}");
-            assert_eq!(Profiler::load().unwrap().status().unwrap(), Status::Idle);
-        },
-    );
-}

@@ -71,6 +71,19 @@ fn instrument_sees_a_first_task_and_keeps_the_programs_own_hooks() {
 }
 
 #[test]
+fn a_runtime_that_never_parks_is_covered_and_its_last_poll_is_not_stuck() {
+    isolated(|| {
+        let findings = catch(|| {
+            let mut builder = Builder::new_current_thread();
+            pollcatch::instrument(&mut builder);
+            let runtime = builder.build().unwrap();
+            runtime.block_on(runtime.spawn(async { planted_sleep(LONG) })).unwrap();
+        });
+        assert!(only_poll_in(&findings, "planted_sleep").finished && findings.coverage.saw_polls());
+    });
+}
+
+#[test]
 fn a_thread_that_has_left_block_on_is_not_blamed() {
     isolated(|| {
         let findings = catch(|| {

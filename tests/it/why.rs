@@ -152,7 +152,7 @@ fn a_hang_shows_every_stuck_thread_and_a_guard_that_no_thread_holds() {
             }
             std::thread::sleep(ms(100));
             let abandoned = Arc::new(Mutex::new(()));
-            std::mem::forget(abandoned.lock());
+            std::thread::scope(|scope| _ = scope.spawn(|| std::mem::forget(abandoned.lock())));
             std::thread::spawn(move || hooked(|| drop(abandoned.lock())));
             eventually("three stuck polls", || pollcatch::counters().unwrap().stuck == 3);
         });

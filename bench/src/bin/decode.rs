@@ -1,10 +1,9 @@
 //! `longpolls` beside `jfr summary`, on large recordings that the real library writes. Its argument is the decoder.
 
 use anyhow::{Context, Result, ensure};
-use benchmarks::{ms, planted_sleep, race};
+use benchmarks::{measure, ms, planted_sleep, race};
 use std::path::Path;
-use std::process::{Command, Stdio};
-use std::time::Instant;
+use std::process::Command;
 
 /// Records until the file has this size. Each short poll is sampled, so it is two events.
 fn generate(path: &Path, bytes: u64) -> Result<()> {
@@ -29,21 +28,6 @@ fn generate(path: &Path, bytes: u64) -> Result<()> {
         }
     }
     Ok(recording.stop()?)
-}
-
-/// Seconds, and the peak resident megabytes.
-#[expect(clippy::zombie_processes, reason = "`wait4` reaps it")]
-fn run(command: &mut Command) -> (f64, f64) {
-    let start = Instant::now();
-    let process = command.stdout(Stdio::null()).spawn().expect("the program starts");
-    // SAFETY: a zeroed `rusage` is valid, and both outputs are writable.
-    let (status, usage) = unsafe {
-        let (mut status, mut usage) = (0, std::mem::zeroed::<libc::rusage>());
-        libc::wait4(process.id() as i32, &mut status, 0, &mut usage);
-        (status, usage)
-    };
-    assert_eq!(status, 0, "{command:?}");
-    (start.elapsed().as_secs_f64(), usage.ru_maxrss as f64 * 1024.0 / 1e6)
 }
 
 fn main() -> Result<()> {
@@ -73,9 +57,9 @@ fn main() -> Result<()> {
         ensure!(
             Command::new(std::env::current_exe()?).arg(&decoder).arg(&file).arg(bytes.to_string()).status()?.success()
         );
-        let ours = || run(Command::new(&decoder).arg("longpolls").arg(&file).arg("5ms"));
+        let ours = || measure(Command::new(&decoder).arg("longpolls").arg(&file).arg("5ms"));
         let [seconds, summary] =
-            race(7, [&mut || ours().0, &mut || run(Command::new("jfr").arg("summary").arg(&file)).0]);
+            race(7, [&mut || ours().0, &mut || measure(Command::new("jfr").arg("summary").arg(&file)).0]);
         println!(
             "  longpolls {seconds:.3} s in {:.0} MB; jfr summary {summary:.3} s; ratio {:.2}",
             ours().1,

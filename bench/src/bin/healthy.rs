@@ -1,49 +1,64 @@
-//! What a `Catcher` costs a service with no long polls: its threads' CPU time, and bytes on disk.
+//! What a `Catcher` costs a service that is idle, one that is healthy, and one with five long polls a second.
 
 use anyhow::Result;
-use benchmarks::ms;
+use benchmarks::{bytes_in, instrumented, ms, our_usage, planted_sleep};
+use std::time::{Duration, Instant};
 
-const SECONDS: u64 = 40;
-/// At 1 s, 2 s, 4 s and so on until they are an hour apart, and two more for the daily rotation.
-const CHUNKS_A_DAY: u64 = 13 + 23 + 2;
+/// Prints our threads' use of the machine over this time.
+fn watch(what: &str, seconds: u64) -> Result<()> {
+    let (cpu, sleeps) = our_usage()?;
+    std::thread::sleep(Duration::from_secs(seconds));
+    let (cpu_after, sleeps_after) = our_usage()?;
+    let (share, wakes) =
+        ((cpu_after - cpu).as_secs_f64() * 100.0 / seconds as f64, (sleeps_after - sleeps) as f64 / seconds as f64);
+    println!("{what:12}{share:.3}% of a core, {wakes:.1} wake-ups a second");
+    Ok(())
+}
+
+/// The share of a poll of 5 ms that short interruptions take. The timer's signal and its handler are among them.
+fn interrupted() -> f64 {
+    pollcatch::before_poll_hook();
+    let (start, mut last, mut lost) = (Instant::now(), Instant::now(), Duration::ZERO);
+    while last - start < ms(5) {
+        let before = std::mem::replace(&mut last, Instant::now());
+        lost += Some(last - before).filter(|gap| (1..100).contains(&gap.as_micros())).unwrap_or_default();
+    }
+    pollcatch::after_poll_hook();
+    lost.as_secs_f64() / (last - start).as_secs_f64()
+}
+
+fn percent_interrupted() -> f64 {
+    (0..400).map(|_| interrupted()).sum::<f64>() * 100.0 / 400.0
+}
 
 fn main() -> Result<()> {
     let dir = tempfile::tempdir()?;
-    let file = dir.path().join("healthy.jfr");
-    let catcher = pollcatch::Catcher::builder(&file).start()?;
-    let mut builder = tokio::runtime::Builder::new_multi_thread();
-    pollcatch::instrument(builder.enable_time());
-    let runtime = builder.build()?;
-    for _ in 0..100 {
-        runtime.spawn(async {
-            loop {
-                tokio::time::sleep(ms(1)).await;
-            }
-        });
-    }
-    std::thread::sleep(ms(SECONDS * 1000));
-    for task in std::fs::read_dir("/proc/self/task")? {
-        let task = task?.path();
-        let (name, schedule) =
-            (std::fs::read_to_string(task.join("comm"))?, std::fs::read_to_string(task.join("schedstat"))?);
-        let nanos: f64 = schedule.split(' ').next().unwrap_or_default().parse()?;
-        if name.starts_with("pollcatch") || name.starts_with("async-profiler") {
-            println!("{:16} {:.2}% of a core", name.trim(), nanos / 1e7 / SECONDS as f64);
-        }
-    }
-    let counters = catcher.counters();
-    catcher.stop()?;
+    let without = percent_interrupted();
+    let catcher = pollcatch::Catcher::builder(dir.path().join("healthy.jfr")).start()?;
+    println!("samples     {:.2}% of a running thread's time", percent_interrupted() - without);
+    let runtime = instrumented(2)?;
+    std::thread::sleep(ms(3000));
+    watch("idle", 10)?;
 
-    let (mut reader, mut chunks) = (asprof_jfr::Reader::new(std::fs::File::open(&file)?), 0);
-    while reader.next_chunk()?.is_some() {
-        chunks += 1;
+    let tick = || async {
+        loop {
+            tokio::time::sleep(ms(1)).await;
+        }
+    };
+    (0..100).for_each(|_| drop(runtime.spawn(tick())));
+    std::thread::sleep(ms(3000));
+    watch("healthy", 20)?;
+
+    runtime.spawn(async {
+        loop {
+            planted_sleep(ms(20));
+            tokio::time::sleep(ms(179)).await;
+        }
+    });
+    for minute in ["first minute", "next minute"] {
+        let before = bytes_in(dir.path())?;
+        watch(minute, 60)?;
+        println!("{:12}{} KB", "", (bytes_in(dir.path())? - before) / 1000);
     }
-    let bytes = file.metadata()?.len();
-    println!(
-        "{} polls, {} long; {bytes} bytes in {chunks} chunks, so {} bytes a day",
-        counters.polls,
-        counters.long_polls,
-        bytes / chunks * CHUNKS_A_DAY
-    );
-    Ok(())
+    Ok(catcher.stop()?)
 }

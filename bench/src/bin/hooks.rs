@@ -1,9 +1,10 @@
-//! The hook pair beside async-profiler-agent's and a bare counter read, and `emit` beside the bare C call.
+//! The hook pair beside async-profiler-agent's, `emit` beside the bare C call, and a span with and without our layer.
 
 use anyhow::{Context, Result, ensure};
 use async_profiler_agent::pollcatch as agent;
 use benchmarks::{ms, race, time};
 use std::hint::black_box;
+use tracing_subscriber::prelude::*;
 
 const CALLS: u32 = 200_000;
 const ROUNDS: usize = 301;
@@ -58,6 +59,10 @@ fn main() -> Result<()> {
     let [bare, safe] = race(ROUNDS, [&mut bare, &mut || time(5000, || _ = black_box(key.emit(&payload)))]);
     println!("bare C emit            {bare:6.1} ns");
     println!("our emit               {safe:6.1} ns   {:.2} of it", safe / bare);
+    println!(
+        "is_recording           {:6.1} ns",
+        race(ROUNDS, [&mut || time(CALLS, || _ = black_box(asprof::is_recording()))])[0]
+    );
     recording.stop()?;
 
     let catcher = pollcatch::Catcher::builder(dir.path().join("catcher.jfr")).start()?;
@@ -65,5 +70,19 @@ fn main() -> Result<()> {
     println!("two counter reads      {two_reads:6.1} ns");
     println!("our hooks, Catcher on  {caught:6.1} ns   {:+.1} ns", caught - two_reads);
     ensure!(catcher.counters().polls == u64::from(CALLS) * ROUNDS as u64);
+
+    let enter = |subscriber: &tracing::Dispatch| {
+        tracing::dispatcher::with_default(subscriber, || {
+            let span = tracing::info_span!("request", request_id = 7);
+            time(CALLS / 10, || drop(span.enter()))
+        })
+    };
+    let (plain, ours) = (
+        tracing_subscriber::registry().into(),
+        tracing_subscriber::registry().with(pollcatch::SpanLayer::new(["request_id"])).into(),
+    );
+    let [plain, ours] = race(ROUNDS, [&mut || enter(&plain), &mut || enter(&ours)]);
+    println!("entering a span        {plain:6.1} ns");
+    println!("with SpanLayer         {ours:6.1} ns   {:+.1} ns", ours - plain);
     Ok(catcher.stop()?)
 }

@@ -1,15 +1,17 @@
-//! Side by side: no profiler, a `Catcher`, async-profiler-agent's hooks, and dial9. Each job gets a fresh process.
+//! Side by side: no profiler, a `Catcher` without and with hooks, async-profiler-agent's hooks, and dial9. Each job gets a fresh process.
 
 use anyhow::{Result, bail, ensure};
 use async_profiler_agent::pollcatch as agent;
-use benchmarks::{Server, median, ms, planted_sleep, planted_spin, sits_in, this_program, wrk};
+use benchmarks::{PLANTED_LINES, Server, median, ms, planted_sleep, planted_spin, sits_at, sits_in, this_program, wrk};
 use dial9::analysis::{TraceReader, analysis_events::Dial9Event};
 use dial9::{Dial9HandleTokioExt, RecorderPerfExt, TokioAttachOptions};
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
 use std::path::Path;
 use std::time::Instant;
 use tokio::runtime::{Builder, Runtime};
 
-const TOOLS: [&str; 4] = ["none", "pollcatch", "agent", "dial9"];
+const TOOLS: [&str; 5] = ["none", "no-flag", "pollcatch", "agent", "dial9"];
 const PLANTED: usize = 200;
 const LOAD_SECONDS: u64 = 2;
 
@@ -29,6 +31,13 @@ fn under(tool: &str, dir: &Path, with_io: bool, job: impl FnOnce(Runtime) -> Res
             job(builder.build()?)?;
             catcher.stop()?;
         }
+        // Without the flag, a task's poll runs none of our code. The same is true of a runtime that is only watched.
+        "no-flag" => {
+            let (catcher, runtime) = (pollcatch::Catcher::builder(dir.join("ours.jfr")).start()?, builder.build()?);
+            pollcatch::watch(runtime.handle());
+            job(runtime)?;
+            catcher.stop()?;
+        }
         "agent" => {
             // The agent's own defaults, without its uploader.
             let config = asprof::Config::new(dir.join("agent.jfr"))
@@ -43,7 +52,10 @@ fn under(tool: &str, dir: &Path, with_io: bool, job: impl FnOnce(Runtime) -> Res
         }
         "dial9" => {
             let writer = dial9::DiskBuffer::builder().base_path(dir).max_total_size(4 << 30).build()?;
-            let recorder = dial9::recorder(writer).with_cpu_profiling(Default::default()).build();
+            let recorder = dial9::recorder(writer)
+                .with_cpu_profiling(Default::default())
+                .with_sched_events(Default::default())
+                .build();
             job(recorder
                 .handle()
                 .attach_tokio_runtime(builder, TokioAttachOptions::builder().task_tracking_enabled(true).build())?)?;
@@ -79,13 +91,32 @@ fn plant(runtime: Runtime) -> Result<()> {
     Ok(())
 }
 
-/// How many sleeps and spins have a long poll with the planted function in one of its stacks.
-fn found(tool: &str, dir: &Path) -> Result<[usize; 2]> {
-    let functions = ["planted_sleep", "planted_spin"];
+/// Reads replies that take 20 ms, with a timeout, and prints how many of the reads fail.
+fn timed_reads(runtime: Runtime) -> Result<()> {
+    let (listener, mut failed) = (TcpListener::bind("127.0.0.1:0")?, 0);
+    for _ in 0..PLANTED {
+        let (mut client, mut server) = (TcpStream::connect(listener.local_addr()?)?, listener.accept()?.0);
+        client.set_read_timeout(Some(ms(5000)))?;
+        let read = runtime.spawn(async move { client.read(&mut [0]).is_err() });
+        std::thread::sleep(ms(20));
+        let _ = server.write(&[0]);
+        failed += usize::from(runtime.block_on(read)?);
+    }
+    println!("{failed}");
+    Ok(())
+}
+
+/// How many sleeps and spins have a long poll with the planted function in a stack, and how many with its line.
+fn found(tool: &str, dir: &Path) -> Result<[[usize; 2]; 2]> {
+    let functions = [("planted_sleep", PLANTED_LINES[0]), ("planted_spin", PLANTED_LINES[1])];
     if tool != "dial9" {
         let polls = benchmarks::analyse(dir)?.polls;
-        return Ok(functions.map(|function| {
-            polls.iter().filter(|poll| poll.duration_ns > 10_000_000 && sits_in(poll, function)).count()
+        return Ok(functions.map(|(function, line)| {
+            let long = || polls.iter().filter(|poll| poll.duration_ns > 10_000_000);
+            [
+                long().filter(|poll| sits_in(poll, function)).count(),
+                long().filter(|poll| sits_at(poll, function, line)).count(),
+            ]
         }));
     }
     let (mut starts, mut ends, mut samples) = (Vec::new(), Vec::new(), Vec::new());
@@ -109,21 +140,23 @@ fn found(tool: &str, dir: &Path) -> Result<[usize; 2]> {
         .collect();
     ensure!(long.len() >= PLANTED, "dial9's trace was misread");
     // The addresses are this process's own.
-    let is_in = |address: u64, function: &str| {
+    let is_in = |address: u64, function: &str, line: Option<u32>| {
         let mut found = false;
         backtrace::resolve(address as *mut _, |symbol| {
             found |= symbol.name().is_some_and(|name| name.to_string().contains(function))
+                && line.is_none_or(|line| symbol.lineno() == Some(line))
         });
         found
     };
-    Ok(functions.map(|function| {
+    let count = |function: &str, line: Option<u32>| {
         let hits: Vec<u64> = samples
             .iter()
-            .filter(|sample| sample.callchain.iter().any(|&address| is_in(address, function)))
+            .filter(|sample| sample.callchain.iter().any(|&address| is_in(address, function, line)))
             .map(|sample| sample.timestamp_ns)
             .collect();
         long.iter().filter(|poll| hits.iter().any(|hit| poll.contains(hit))).count()
-    }))
+    };
+    Ok(functions.map(|(function, line)| [count(function, None), count(function, Some(line))]))
 }
 
 /// Keeps this thread, and whatever it starts, on one CPU.
@@ -140,6 +173,7 @@ fn run_job(tool: &str, job: &str) -> Result<()> {
     let dir = tempfile::tempdir()?;
     match job {
         "yield" => under(tool, dir.path(), false, time_yields)?,
+        "reads" => under(tool, dir.path(), true, timed_reads)?,
         "serve" => {
             // The service and all of its tool's threads share one core, and wrk has another.
             pin_to(0);
@@ -168,9 +202,9 @@ fn main() -> Result<()> {
         Ok(String::from_utf8(output.stdout)?.trim().into())
     };
     // For each tool and round: nanoseconds a yield, requests a second, p99, and bytes.
-    let mut results: [Vec<[f64; 4]>; 4] = Default::default();
+    let mut results: [Vec<[f64; 4]>; TOOLS.len()] = Default::default();
     for round in 0..rounds {
-        for index in (0..4).map(|turn| (turn + round) % 4) {
+        for index in (0..TOOLS.len()).map(|turn| (turn + round) % TOOLS.len()) {
             let nanos = output(TOOLS[index], "yield")?.parse()?;
             let server = Server::start(this_program(library.path())?.args([TOOLS[index], "serve"]))?;
             let url = format!("{}/health", server.url);
@@ -183,7 +217,7 @@ fn main() -> Result<()> {
         }
     }
     println!(
-        "{:10}{:>9}{:>9}{:>10}{:>17}{:>9}{:>12}  sleeps and spins found, of {} each",
+        "{:10}{:>9}{:>9}{:>10}{:>17}{:>9}{:>12}  [function, line] for {} sleeps and as many spins; reads broken, of {PLANTED}",
         "",
         "yield ns",
         "added",
@@ -206,8 +240,9 @@ fn main() -> Result<()> {
                 .sqrt();
         let change = format!("{mean:+.1}% ± {error:.1}%");
         println!(
-            "{tool:10}{nanos:9.0}{added:9.0}{per_second:10.0}{change:>17}{p99:9.0}{bytes:12.0}  {}",
-            output(tool, "plant")?
+            "{tool:10}{nanos:9.0}{added:9.0}{per_second:10.0}{change:>17}{p99:9.0}{bytes:12.0}  {}; {}",
+            output(tool, "plant")?,
+            output(tool, "reads")?
         );
     }
     Ok(())

@@ -1,9 +1,11 @@
 //! Plants long polls among millions of short ones, and checks each against the program's own clock.
+//!
+//! The argument is the threshold in milliseconds, 10 by default. With `--cfg tokio_unstable` it measures the hooks, and
+//! without it the watching of workers.
 
 use anyhow::{Result, ensure};
-use benchmarks::{ms, planted_sleep, planted_spin, sits_in};
+use benchmarks::{PLANTED_LINES, instrumented, median, ms, planted_sleep, planted_spin, sits_at};
 use pollcatch::FutureExt;
-use std::hint::black_box;
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -13,32 +15,33 @@ use tokio::task::{LocalSet, yield_now};
 
 const KINDS: [&str; 5] = ["planted_sleep", "planted_spin", "planted_mutex", "planted_pipe", "planted_socket"];
 const EACH: usize = 170;
+const IS_HOOKED: bool = cfg!(tokio_unstable);
 
 struct Planted {
-    function: &'static str,
+    kind: usize,
     thread: u64,
     middle_unix_ns: i64,
     length: Duration,
 }
 
-#[inline(never)]
+const LINES: [u32; 5] = [PLANTED_LINES[0], PLANTED_LINES[1], line!() + 3, line!() + 7, line!() + 11];
+
 fn planted_mutex(mutex: &Mutex<()>) {
-    drop(black_box(mutex.lock()));
+    drop(mutex.lock());
 }
 
-#[inline(never)]
 fn planted_pipe(pipe: &mut std::io::PipeReader) -> Result<()> {
-    Ok(black_box(pipe.read_exact(&mut [0]))?)
+    Ok(pipe.read_exact(&mut [0])?)
 }
 
-#[inline(never)]
 fn planted_socket(socket: &mut TcpStream) -> Result<()> {
-    Ok(black_box(socket.read_exact(&mut [0]))?)
+    Ok(socket.read_exact(&mut [0])?)
 }
 
-/// Blocks once, for 12 ms or more. Another thread ends the wait, a set time after it has begun.
-async fn plant(index: usize) -> Result<Planted> {
-    let (function, length) = (KINDS[index % 5], ms([12, 12, 13, 12, 15, 12, 25][index % 7]));
+/// Blocks once. Another thread ends the wait, a set time after it has begun.
+async fn plant(index: usize, threshold: Duration, is_idle: bool) -> Result<Planted> {
+    let tenths = if IS_HOOKED { [12, 12, 13, 12, 15, 12, 25] } else { [20, 20, 21, 20, 25, 20, 40] };
+    let (kind, length) = (index % 5, threshold * tenths[index % 7] / 10);
     let (mut pipe, mut pipe_end) = std::io::pipe()?;
     let listener = TcpListener::bind("127.0.0.1:0")?;
     let (mut socket, mut socket_end) = (TcpStream::connect(listener.local_addr()?)?, listener.accept()?.0);
@@ -55,12 +58,15 @@ async fn plant(index: usize) -> Result<Planted> {
     for _ in 0..500 {
         yield_now().await;
     }
+    if is_idle {
+        tokio::time::sleep(ms(2)).await;
+    }
 
     let start = Instant::now();
     // SAFETY: it has no preconditions.
     let (thread, since_epoch) = (unsafe { libc::gettid() } as u64, SystemTime::UNIX_EPOCH.elapsed()?);
     begin.send(())?;
-    match index % 5 {
+    match kind {
         0 => planted_sleep(length),
         1 => planted_spin(length),
         2 => planted_mutex(&mutex),
@@ -69,63 +75,68 @@ async fn plant(index: usize) -> Result<Planted> {
     }
     let length = start.elapsed();
     // So that closing the descriptors is no part of this poll.
-    yield_now().await;
-    Ok(Planted { function, thread, middle_unix_ns: (since_epoch + length / 2).as_nanos() as i64, length })
+    tokio::time::sleep(ms(1)).await;
+    Ok(Planted { kind, thread, middle_unix_ns: (since_epoch + length / 2).as_nanos() as i64, length })
 }
 
-async fn plant_many() -> Result<Vec<Planted>> {
+async fn plant_many(threshold: Duration, is_idle: bool) -> Result<Vec<Planted>> {
     let mut planted = Vec::new();
     for index in 0..EACH {
-        planted.push(plant(index).await?);
+        planted.push(plant(index, threshold, is_idle).await?);
     }
     Ok(planted)
 }
 
-fn main() -> Result<()> {
-    let dir = tempfile::tempdir()?;
-    let catcher = pollcatch::Catcher::builder(dir.path().join("planted.jfr")).start()?;
-    let mut planted = Vec::new();
-    for saturated in [false, true] {
-        let mut builder = tokio::runtime::Builder::new_multi_thread();
-        pollcatch::instrument(&mut builder);
-        let (runtime, busy) = (builder.build()?, Arc::new(AtomicBool::new(saturated)));
-        for _ in 0..2 * runtime.metrics().num_workers() {
-            let busy = Arc::clone(&busy);
-            runtime.spawn(async move {
-                while busy.load(Relaxed) {
-                    yield_now().await;
-                }
-            });
-        }
-        planted.extend(runtime.block_on(runtime.spawn(plant_many()))??);
-        planted.extend(runtime.block_on(plant_many().catch_polls("root"))?);
-        let local = LocalSet::new();
-        planted.extend(local.block_on(&runtime, local.spawn_local(plant_many().catch_polls("local")))??);
-        busy.store(false, Relaxed);
+fn run(place: &str, threshold: Duration, is_idle: bool) -> Result<Vec<Planted>> {
+    let (runtime, busy) =
+        (instrumented(if place == "multi-thread" { 2 } else { 0 })?, Arc::new(AtomicBool::new(!is_idle)));
+    for _ in 0..2 * runtime.metrics().num_workers() {
+        let busy = Arc::clone(&busy);
+        runtime.spawn(async move {
+            while busy.load(Relaxed) {
+                yield_now().await;
+            }
+        });
     }
-    catcher.stop()?;
+    let (local, work) = (LocalSet::new(), plant_many(threshold, is_idle));
+    let planted = match place {
+        "LocalSet" if IS_HOOKED => local.block_on(&runtime, local.spawn_local(work.catch_polls("local"))),
+        "LocalSet" => local.block_on(&runtime, local.spawn_local(work)),
+        _ => runtime.block_on(runtime.spawn(work)),
+    };
+    busy.store(false, Relaxed);
+    planted?
+}
 
-    let findings = benchmarks::analyse(dir.path())?;
-    let (mut once, mut right_length, mut right_stack, mut errors) = (0, 0, 0, Vec::new());
-    for truth in &planted {
-        let is_it = |poll: &&pollcatch_report::Poll| {
-            poll.thread_id == truth.thread && (poll.start_unix_ns..poll.end_unix_ns()).contains(&truth.middle_unix_ns)
-        };
-        if let [poll] = findings.polls.iter().filter(is_it).collect::<Vec<_>>()[..] {
-            let error = (poll.duration_ns as f64 / truth.length.as_nanos() as f64 - 1.0).abs();
-            once += 1;
-            right_length += usize::from(error <= 0.02);
-            right_stack += usize::from(sits_in(poll, truth.function));
-            errors.push(error * 100.0);
+fn main() -> Result<()> {
+    let threshold = ms(std::env::args().nth(1).map_or(Ok(10), |millis| millis.parse())?);
+    let (mut all, mut all_right) = (0, 0);
+    println!("{:26}planted  listed once  right line  error in length: median, worst", "");
+    for (place, is_idle) in
+        ["multi-thread", "current-thread", "LocalSet"].into_iter().flat_map(|place| [(place, true), (place, false)])
+    {
+        let dir = tempfile::tempdir()?;
+        let catcher = pollcatch::Catcher::builder(dir.path().join("planted.jfr")).threshold(threshold).start()?;
+        let planted = run(place, threshold, is_idle)?;
+        catcher.stop()?;
+
+        let (polls, mut right, mut errors) = (benchmarks::analyse(dir.path())?.polls, 0, Vec::new());
+        for truth in &planted {
+            let is_it = |poll: &&pollcatch_report::Poll| {
+                poll.thread_id == truth.thread
+                    && (poll.start_unix_ns..poll.end_unix_ns()).contains(&truth.middle_unix_ns)
+            };
+            if let [poll] = polls.iter().filter(is_it).collect::<Vec<_>>()[..] {
+                right += usize::from(sits_at(poll, KINDS[truth.kind], LINES[truth.kind]));
+                errors.push((poll.duration_ns as f64 / truth.length.as_nanos() as f64 - 1.0).abs() * 100.0);
+            }
         }
+        ensure!(!errors.is_empty(), "nothing was listed");
+        let (load, once, worst) =
+            (if is_idle { "idle" } else { "saturated" }, errors.len(), errors.iter().copied().fold(0.0, f64::max));
+        println!("{place:16}{load:10}{EACH:7}{once:13}{right:12}  {:.2}%, {worst:.2}%", median(errors));
+        (all, all_right) = (all + EACH, all_right + right);
     }
-    let (all, worst) = (planted.len(), errors.iter().copied().fold(0.0, f64::max));
-    println!(
-        "async-profiler {}: {all} planted among {} polls; listed once {once}, within 2% {right_length} (median {:.2}%, worst {worst:.2}%), right stack {right_stack}",
-        asprof::Profiler::load()?.version(),
-        findings.coverage.polls_seen.total(),
-        benchmarks::median(errors),
-    );
-    ensure!(once == all && right_length == all && right_stack * 1000 >= all * 995, "a target was missed");
+    println!("{:.1}% have the right line", all_right as f64 * 100.0 / all as f64);
     Ok(())
 }

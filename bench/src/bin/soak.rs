@@ -2,29 +2,29 @@
 //! A twin without a `Catcher` gets the same load at the same time. The argument is the minutes, 20 by default.
 
 use anyhow::{Context, Result, ensure};
-use benchmarks::{Server, ms, planted_sleep, sits_in, wrk};
+use benchmarks::{PLANTED_LINES, Server, ms, planted_sleep, sits_at, wrk};
 use pollcatch::FutureExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use tracing_subscriber::prelude::*;
 
 const BUDGET: u64 = 2 << 20;
 
 fn serve(dir: Option<&Path>) -> Result<()> {
     static PLANTED: AtomicU64 = AtomicU64::new(0);
     static STOP: AtomicBool = AtomicBool::new(false);
+    tracing_subscriber::registry().with(dir.map(|_| pollcatch::SpanLayer::new(["request_id"]))).init();
     let plant = || {
         async {
+            let _span = tracing::info_span!("request", request_id = PLANTED.fetch_add(1, Relaxed)).entered();
             planted_sleep(ms(15));
-            PLANTED.fetch_add(1, Relaxed);
         }
         .catch_polls("planted")
     };
     let rotation = asprof::Rotation::new().every(ms(3000)).budget(BUDGET);
     let catcher = dir.map(|dir| pollcatch::Catcher::builder(dir.join("soak.jfr")).rotation(rotation));
     let catcher = catcher.map(|catcher| catcher.on_long_poll(|poll| _ = poll.to_string()).start()).transpose()?;
-    let mut builder = tokio::runtime::Builder::new_multi_thread();
-    pollcatch::instrument(builder.worker_threads(64).enable_all());
-    let runtime = builder.build()?;
+    let runtime = benchmarks::instrumented(64)?;
     std::thread::scope(|scope| {
         scope.spawn(|| {
             while !STOP.load(Relaxed) {
@@ -99,15 +99,13 @@ fn main() -> Result<()> {
     keep(".jfr")?;
     let findings = benchmarks::analyse(kept.path())?;
     let is_planted = |poll: &&pollcatch_report::Poll| poll.label.as_deref() == Some("planted");
-    let (found, with_stack) = findings
-        .polls
-        .iter()
-        .filter(is_planted)
-        .fold((0, 0), |(found, stacks), poll| (found + 1, stacks + usize::from(sits_in(poll, "planted_sleep"))));
+    let (found, with_stack) = findings.polls.iter().filter(is_planted).fold((0, 0), |(found, stacks), poll| {
+        (found + 1, stacks + usize::from(sits_at(poll, "planted_sleep", PLANTED_LINES[0]) && !poll.spans.is_empty()))
+    });
     let (files, polls, lost) =
         (benchmarks::files_in(kept.path())?.len(), findings.coverage.polls_seen.total(), findings.coverage.lost());
     println!(
-        "{requests} requests, none failed; {polls} polls; {files} files; planted {planted}, found {found}, with the stack {with_stack}; lost {lost}"
+        "{requests} requests, none failed; {polls} polls; {files} files; planted {planted}, found {found}, with the line and the span {with_stack}; lost {lost}"
     );
     ensure!(found == planted && lost == 0, "a planted poll was lost");
     Ok(())

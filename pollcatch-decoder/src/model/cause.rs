@@ -96,6 +96,8 @@ pub struct CauseJson {
     pub function: Option<String>,
     pub file: Option<Arc<str>>,
     pub line: Option<u32>,
+    /// `file:line`, as an editor opens it.
+    pub place: Option<String>,
     /// The text of that line, if the file is at hand.
     pub source: Option<String>,
     pub count: u64,
@@ -172,6 +174,7 @@ impl CauseJson {
             id: cause.key.id(),
             title: cause.key.title(),
             function: cause.key.culprit.as_ref().map(|culprit| culprit.function.clone()),
+            place: cause.line().map(|(file, line)| format!("{}:{line}", short_path(&file))),
             file,
             line,
             source: source_line(cause, recorded_unix_ns),
@@ -183,7 +186,7 @@ impl CauseJson {
             max_ns: lengths.max,
             samples: cause.samples,
             processes: cause.runs.len(),
-            all_workers_held_ns: cause.all_held_ns,
+            all_workers_held_ns: cause.all_held_ns.map(|nanos| nanos.min(lengths.total)),
             activity: activities.first().map(|(activity, _)| activity.key()),
             activity_ns: activities.iter().map(|&(activity, nanos)| (activity.key(), nanos)).collect(),
             labels: sites(&cause.labels),
@@ -207,11 +210,6 @@ impl CauseJson {
         };
         json.details = json.describe(cause, processes);
         json
-    }
-
-    /// `file:line`, as an editor opens it.
-    pub fn place(&self) -> Option<String> {
-        self.file.as_ref().zip(self.line).map(|(file, line)| format!("{}:{line}", short_path(file)))
     }
 
     fn describe(&self, cause: &Cause, processes: usize) -> Vec<String> {
@@ -245,7 +243,7 @@ impl CauseJson {
             listed.extend((sites.len() > 3).then(|| format!("and {} more", sites.len() - 3)));
             lines.extend((!listed.is_empty()).then(|| format!("{heading} {}", listed.join(", "))));
         }
-        lines.extend(cause.all_held_ns.map(|nanos| match nanos {
+        lines.extend(self.all_workers_held_ns.map(|nanos| match nanos {
             0 => "other workers were free meanwhile".into(),
             _ => format!("every worker of its runtime was held for {}", Nanos(nanos)),
         }));

@@ -163,7 +163,7 @@ impl Diff {
                     total_ns: lengths.total,
                 }
             };
-            let (place, CauseJson { id, function, title, file, line, .. }) = (json.place(), json);
+            let CauseJson { id, function, title, file, line, place, .. } = json;
             Compared {
                 id,
                 function,

@@ -117,11 +117,13 @@ fn lack_of_cpu(starvation: &Starvation, coverage: &Coverage) -> Option<LackOfCpu
     let (workers, cores) =
         (Some(starvation.workers).filter(|&workers| workers > 0), process.map(|process| process.cores));
     let quota_cores = process.map(|process| process.quota_millicores as f64 / 1000.0).filter(|&quota| quota > 0.0);
+    let alone =
+        Some(format!(" It alone made {} long.", counted(starvation.polls, "poll"))).filter(|_| starvation.polls > 0);
     let mut text = vec![format!(
-        "Lack of CPU took {}, and up to {} in one poll. It alone made {} long. No function is at fault for this.",
+        "Lack of CPU took {}, and up to {} in one poll.{} No function is at fault for this.",
         Nanos(starvation.total_ns),
         Nanos(starvation.max_ns),
-        counted(starvation.polls, "poll")
+        alone.unwrap_or_default()
     )];
     text.extend(kinds.iter().map(|(kind, nanos)| format!("{} {kind}", Nanos(*nanos))));
     let numbers = [
@@ -259,13 +261,14 @@ impl Report {
             alerts
                 .push(format!("{} had not ended when the recording did.", counted(summary.stuck.len() as u64, "poll")));
         }
+        let longest_ns = summary.busy_longest_ns.min(total(&summary.busy));
         let busy = (!summary.busy.is_empty()).then(|| Busy {
             total_ns: total(&summary.busy),
-            longest_ns: summary.busy_longest_ns,
+            longest_ns,
             headline: format!(
                 "The runtime was busy: workers ran short polls without a rest for {} in all, and for up to {} at a stretch.",
                 Nanos(total(&summary.busy)),
-                Nanos(summary.busy_longest_ns)
+                Nanos(longest_ns)
             ),
             advice: "Limit how many such tasks run at once, move the work to `spawn_blocking`, or find the loop that never waits.",
             places: causes(&summary.busy),
@@ -297,7 +300,8 @@ impl Report {
             long_polls: summary.at_fault + summary.starvation.polls,
             excused: summary.excused_polls,
             total_ns: total(&summary.causes),
-            lack_of_cpu: lack_of_cpu(&summary.starvation, coverage),
+            lack_of_cpu: lack_of_cpu(&summary.starvation, coverage)
+                .filter(|lack| lack.polls > 0 || lack.total_ns > total(&summary.causes) / 10),
             stuck: summary.stuck.iter().map(|poll| stuck(poll, &mut places)).collect(),
             causes: causes(&summary.causes),
             busy,

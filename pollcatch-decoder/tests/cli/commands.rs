@@ -39,7 +39,7 @@ fn an_entry_has_the_older_decoders_shape() {
     );
     assert_eq!(ran.err, "");
     run(&["longpolls", V2]).says(0, &["unfinished", "excused", "labelled hangs", "107 polls were seen"]);
-    run(&["longpolls", V2, "1h"]).says(0, &["No poll took 3600 s or more"]);
+    run(&["longpolls", V2, "1h"]).says(0, &["In the rest, no poll took 3600 s or more"]);
     run(&["longpolls", V1, "1h", "--include-non-pollcatch"]).says(0, &["sample with no pollcatch information"]);
 }
 
@@ -115,7 +115,8 @@ fn the_name_of_the_output_is_taken_at_its_word() {
 
 #[test]
 fn check_fails_passes_or_declines_to_vouch() {
-    let check = |arguments: &[&str]| run(&[&["check"], arguments].concat());
+    run(&["check", V2, "--max", "150ms"]).says(1, &["cannot vouch", "Only wrapped futures", "--partial"]);
+    let check = |arguments: &[&str]| run(&[&["check", "--partial"], arguments].concat());
     check(&[V2, "--max", "55ms"]).says(3, &["2 polls", "read_config"]);
     check(&[V2, "--max", "150ms"]).says(0, &["ok"]);
     check(&[V2, "--max", "25ms", "--allow", "read_config"]).says(3, &["1 poll", "hash_password"]);
@@ -125,7 +126,7 @@ fn check_fails_passes_or_declines_to_vouch() {
     check(&[V1, V2, "--max", "1s"]).says(1, &["cannot vouch", "without a `Catcher`"]);
     run_on(b"junk", &["check", V2, "input", "--max", "1s"]).says(1, &["cannot vouch", "could not be read"]);
     check(&[V2, "--max", "55ms", "--since", "2200-01-01"]).says(1, &["cannot vouch", "--since"]);
-    check(&[V2, "--max", "55ms", "--label", "typo"]).says(0, &["left out 3 polls"]);
+    check(&[V2, "--max", "55ms", "--label", "typo"]).says(1, &["typo"]);
     check(&[V2]).says(2, &["--max"]);
 }
 
@@ -133,7 +134,7 @@ fn check_fails_passes_or_declines_to_vouch() {
 #[test]
 fn a_recording_without_polls_never_passes_for_one_without_long_polls() {
     let dir = tempfile::tempdir().unwrap();
-    pollcatch::Catcher::builder(dir.path().join("a.jfr")).start().unwrap().stop().unwrap();
+    record(pollcatch::Catcher::builder(dir.path().join("a.jfr")), || {});
     let dir = dir.path().to_str().unwrap();
     run(&["check", dir, "--max", "1s"]).says(1, &["no polls were seen"]);
     for command in ["report", "longpolls", "export"] {

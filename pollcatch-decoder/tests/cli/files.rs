@@ -31,10 +31,9 @@ fn a_folder_gives_its_recordings_and_nothing_else() {
     let dir = tempfile::tempdir().unwrap();
     let path = dir.path().to_str().unwrap();
     fs::create_dir(dir.path().join("deeper")).unwrap();
-    fs::copy(V1, dir.path().join("deeper/a.jfr")).unwrap();
     fs::write(dir.path().join("notes.txt"), "text").unwrap();
     run(&["report", path]).says(1, &["holds no recordings"]);
-    fs::copy(V2, dir.path().join("b.jfr")).unwrap();
+    fs::copy(V2, dir.path().join("deeper/b.jfr")).unwrap();
     fs::write(dir.path().join("empty.jfr"), "").unwrap();
     let ran = run(&["longpolls", "--json", path]);
     assert_eq!((ran.says(0, &["empty.jfr: at byte 0"]).json().len(), ran.err.matches("warning").count()), (7, 1));

@@ -3,10 +3,12 @@
 //! `tests/recordings` holds a file of each format version, made by the `make_fixture` example. They never change.
 #![cfg(unix)]
 
+#[cfg(target_os = "linux")]
+mod changes;
 mod commands;
+mod current;
 mod files;
 mod hostile;
-mod page;
 mod read_everything;
 mod shared;
 mod support;

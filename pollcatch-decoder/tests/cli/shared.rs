@@ -83,7 +83,7 @@ fn the_public_recordings_give_their_answers() {
 #[ignore = "needs TEST_RECORDINGS and the JDK's jfr"]
 fn event_counts_equal_the_jdks() {
     let names = "sampled-4.2.1 chunks-4.2.1 monotonic-4.5 no-hooks-4.2.1 public/agent-test public/agent-test-nativemem public/kafka-async-profiler-2.9 public/dd-trace-java";
-    for file in names.split(' ').map(|name| path(&format!("{name}.jfr"))).chain([V1.into(), V2.into()]) {
+    for file in names.split(' ').map(|name| path(&format!("{name}.jfr"))).chain([V1.into(), V2.into(), V3.into()]) {
         let summary = finish(std::process::Command::new("jfr").args(["summary", &file])).out;
         let rows = summary
             .lines()

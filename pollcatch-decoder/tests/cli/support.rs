@@ -5,6 +5,18 @@ use std::process::{Command, Stdio};
 pub const V1: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/recordings/pollcatch-v1.jfr");
 pub const V2: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/recordings/poll-v2.jfr");
 
+pub const V3: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/recordings/poll-v3.jfr");
+
+/// Records `work` with a real `Catcher`. A process has one at a time.
+#[cfg(target_os = "linux")]
+pub fn record(catcher: pollcatch::CatcherBuilder, work: impl FnOnce()) {
+    static TURN: std::sync::Mutex<()> = std::sync::Mutex::new(());
+    let _turn = TURN.lock();
+    let catcher = catcher.start().unwrap();
+    work();
+    catcher.stop().unwrap();
+}
+
 pub fn decoder(arguments: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_pollcatch-decoder"));
     command.args(arguments).env_remove("CLICOLOR_FORCE").stdin(Stdio::null());

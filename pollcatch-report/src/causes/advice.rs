@@ -17,7 +17,12 @@ pub fn advice(cause: &Cause) -> &'static str {
             _ => "Too little of it was seen to say why it was long.",
         };
     };
+    let call = cause.stack.as_ref().and_then(|(stack, _)| crate::symbols::system_call(stack));
     match wait.kind {
+        // These never wait for a peer.
+        _ if call.as_deref() == Some("socket") || (call.as_deref() == Some("accept4") && passes("tokio::net")) => {
+            "The kernel was growing the table of descriptors. Grow it before any thread starts, by `dup2` to a high number."
+        }
         WaitKind::Sleep => "Use `tokio::time::sleep(..).await`.",
         WaitKind::Lock if cause.unheld > 0 && (passes("Mutex") || passes("RwLock")) => {
             "No thread seems to hold the lock, so its guard may be held across an `await`. Drop the guard first."

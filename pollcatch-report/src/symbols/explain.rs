@@ -56,11 +56,27 @@ pub fn calls(frames: &[Arc<Frame>]) -> Vec<String> {
     if calls.len() > 4 {
         calls.drain(2..calls.len() - 2);
     }
-    // The outermost function of the C library's is the one with a manual page.
-    let system = named.iter().rev().take_while(|frame| is_system(frame)).last();
-    calls.extend(system.map(|frame| name(frame)));
+    // The two are one function in the standard library's machine code, which has the second's name.
+    let merged = calls.iter_mut().filter(|call| *call == "std::net::udp::UdpSocket::recv");
+    merged.for_each(|call| *call = "std::net::TcpStream::read or UdpSocket::recv".into());
+    calls.extend(system_call(frames));
     calls.dedup();
     calls
+}
+
+/// The outermost of the C library's functions at the top of the stack. It is the one with a manual page.
+pub fn system_call(stack: &[Arc<Frame>]) -> Option<String> {
+    stack
+        .iter()
+        .filter(|frame| !is_plumbing(frame))
+        .take_while(|frame| is_system(frame))
+        .last()
+        .map(|frame| name(frame))
+}
+
+/// Whether the stack ends inside the C library's allocator.
+pub fn waits_in_allocator(stack: &[Arc<Frame>]) -> bool {
+    system_call(stack).is_some_and(|call| ["free", "alloc", "memalign"].iter().any(|end| call.ends_with(end)))
 }
 
 /// A function's name, and its line if that is known.

@@ -80,6 +80,8 @@ pub(crate) struct Hit {
     pub(crate) thread: u32,
     pub(crate) at: Ticks,
     pub(crate) cpu: Duration,
+    /// Its CPU time since its last sample, even if that found the mailbox full.
+    pub(crate) gap: Duration,
     /// Whether the signal was sent by hand, to a thread that was blocked.
     pub(crate) was_blocked: bool,
     /// From the function that the mailbox's owner gave.

@@ -132,15 +132,17 @@ impl Dispatcher {
         if !self.vet(&caught, &mut poll) && was_passed_on.is_none() {
             return;
         }
+        // A runtime that was only presumed to exist has now shown that it does.
+        self.shared
+            .most_workers
+            .fetch_max(u64::from(poll.source == Source::Watched), std::sync::atomic::Ordering::Relaxed);
         if !poll.finished {
             self.stuck.insert(key, poll.start_unix_ns);
         }
         let is_lock = |sample: &PollSample| {
-            let names_lock = || {
-                sample.stack.iter().any(|frame| {
-                    ["Mutex", "RwLock", "mutex", "rwlock", "Once"].iter().any(|name| frame.symbol.contains(name))
-                })
-            };
+            let passes =
+                |names: &[&str]| sample.stack.iter().any(|frame| names.iter().any(|name| frame.symbol.contains(name)));
+            let names_lock = || passes(&["Mutex", "RwLock", "mutex", "rwlock", "::once"]) && !passes(&["Condvar"]);
             sample.wait.as_ref().is_some_and(|wait| wait.kind == WaitKind::Lock)
                 && (names_lock() || symbols::is_stripped(&sample.stack))
         };
@@ -160,7 +162,7 @@ impl Dispatcher {
     }
 
     fn describe(&mut self, caught: &Caught, start_unix_ns: i64, age: Duration) -> Poll {
-        let (rate, division) = (Rate::get(), caught.division.unwrap_or_default());
+        let (rate, mut division) = (Rate::get(), caught.division.unwrap_or_default());
         let sample = |entry: &Entry| PollSample {
             unix_ns: start_unix_ns.saturating_add_unsigned(rate.nanos(entry.at - caught.start)),
             count: entry.count,
@@ -172,6 +174,17 @@ impl Dispatcher {
         };
         let mut samples: Vec<PollSample> = caught.entries.iter().map(sample).collect();
         samples.sort_by_key(|sample| sample.unix_ns);
+        // The allocator holds its locks for microseconds, unless the holder has lost its CPU.
+        let is_crowded = |sample: &mut PollSample| {
+            sample.wait.is_some()
+                && symbols::waits_in_allocator(&sample.stack)
+                && u64::from(caught.runtime.1) > os::cores()
+        };
+        for sample in samples.extract_if(.., is_crowded) {
+            let time = rate.ticks(Duration::from_nanos(sample.weight_ns));
+            (division.blocked, division.starved) = (division.blocked - time, division.starved + time);
+        }
+        let measured = caught.division.map(|_| division);
         let (threshold, starved) = (self.shared.threshold(), rate.duration(division.starved));
         let is_throttled = |quota: &mut Quota| starved > threshold / 2 && quota.throttled_within(age) >= starved / 2;
         let shortage = match () {
@@ -195,9 +208,9 @@ impl Dispatcher {
             was_stuck: caught.was_stuck,
             excused_ns: rate.nanos(caught.excused),
             threshold_ns: threshold.as_nanos() as u64,
-            activity: caught.division.map_or(Activity::Unknown, |division| activity(division, rate.ticks(threshold))),
-            blocked_ns: caught.division.map(|division| rate.nanos(division.blocked)),
-            cpu_ns: caught.division.map(|division| rate.nanos(division.cpu)),
+            activity: measured.map_or(Activity::Unknown, |division| activity(division, rate.ticks(threshold))),
+            blocked_ns: measured.map(|division| rate.nanos(division.blocked)),
+            cpu_ns: measured.map(|division| rate.nanos(division.cpu)),
             starved_ns: starved.as_nanos() as u64,
             shortage,
             unsampled: caught.unsampled,

@@ -108,8 +108,10 @@ impl Inquiry {
     }
 
     fn is_about(&self, call: &Call, trace: &Trace) -> bool {
-        // parking_lot waits on an address of each thread's own, so then only the stack can tell.
-        call.futex().is_some_and(|futex| futex & !7 == self.addresses()[1]) || (trace.whole && *trace == self.trace)
+        // parking_lot waits on a thread-local, which lies just above the stack, so then only the stack can tell.
+        let is_local = |call: &Call| call.futex().is_some_and(|futex| futex.wrapping_sub(call.sp) < 1 << 18);
+        call.futex().is_some_and(|futex| futex & !7 == self.addresses()[1])
+            || (is_local(call) && trace.whole && *trace == self.trace)
     }
 
     /// Reads a thread that has moved. `None` if it is gone, or is another waiter.

@@ -61,6 +61,7 @@ fn wait_until(limit: Duration, done: impl Fn() -> bool) {
 }
 
 pub(super) fn begin_stop(shared: &Shared) {
+    shared.stopper.store(crate::os::Thread::current().id, Release);
     shared.stopping.store(true, Release);
     SETTINGS.set_watchdog(None);
     slot::sample_every(Duration::ZERO);

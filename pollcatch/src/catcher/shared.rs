@@ -56,6 +56,8 @@ pub(super) struct Shared {
     /// Whether stacks may be taken with a signal, where the harmless way is closed.
     pub(super) direct_signal: bool,
     pub(super) stopping: AtomicBool,
+    /// The thread that asked for the stop, which is therefore not stuck.
+    pub(super) stopper: std::sync::atomic::AtomicU32,
     pub(super) stopped: AtomicBool,
     pub(super) syncs: Mutex<Vec<SyncRequest>>,
     /// The polls on their way from the watchdog to the sinks.

@@ -32,8 +32,8 @@ pub(super) enum Message {
 #[derive(Clone, Copy, Default)]
 struct Memo {
     view: View,
-    /// The thread's CPU time at its last sample.
-    sampled: Duration,
+    /// The last reading of the thread's CPU time.
+    cpu: Option<Ticks>,
     /// Its CPU time when it was last signalled in a wait, the wait's kind, and a number that differs for a later poll.
     signalled: Option<(Ticks, WaitKind, u64)>,
 }
@@ -58,6 +58,8 @@ pub(super) struct Watchdog {
     /// When the next round should have begun, and this thread's runnable time at a recent one.
     expected: Ticks,
     runnable: Option<Duration>,
+    /// The CPU time that the watched threads had between the last two rounds.
+    ran: Ticks,
 }
 
 impl Watchdog {
@@ -80,6 +82,7 @@ impl Watchdog {
             held: Vec::new(),
             expected: Ticks::NEVER,
             runnable: None,
+            ran: Ticks::ZERO,
         };
         for round in 0.. {
             let is_last = watchdog.shared.stopping.load(Acquire);
@@ -112,10 +115,12 @@ impl Watchdog {
         self.expected = self.expected.min(if is_deep && was_set { clock::now() } else { Ticks::NEVER });
     }
 
-    /// If this thread is far behind, and neither ran nor waited for a core meanwhile, the process was stopped.
+    /// If this thread is far behind, and did not wait for a core, and the others did not run, the process was stopped.
+    ///
+    /// The kernel does not count every wait for a core, so a short delay proves nothing.
     fn pause(&mut self, now: Ticks, is_checking: bool) -> Option<Range<Ticks>> {
         let late = std::mem::replace(&mut self.expected, now)..now;
-        let is_late = now - late.start > SETTINGS.threshold.get().min(self.ticks(50));
+        let is_late = now - late.start > self.ticks(40).max(self.ran * 3);
         let earlier = (is_late || is_checking).then(|| std::mem::replace(&mut self.runnable, os::runnable_time()))?;
         let runnable = self.runnable.zip(earlier).map_or(Duration::ZERO, |(now, earlier)| now.saturating_sub(earlier));
         (is_late && self.rate.ticks(runnable) < (now - late.start) / 2).then_some(late)
@@ -177,7 +182,8 @@ impl Watchdog {
             ..View::default()
         };
         let mut views: Vec<View> = self.slots.iter().map(view).collect();
-        let mut watched = 0;
+        let (mut watched, stopper) = (0, self.shared.stopper.load(Acquire));
+        self.ran = Ticks::ZERO;
         for runtime in &self.runtimes {
             let seating = &mut *lock(&runtime.seating);
             let count = seating.seats.len() as u32;
@@ -191,7 +197,8 @@ impl Watchdog {
                 let (progress, is_multi_thread) =
                     (Progress { parks, busy: self.rate.ticks(busy) }, runtime.is_multi_thread);
                 // A thread may have run several runtimes. The one that seated it last is the one that it runs.
-                if view.thread.id == seat.thread && seat.slot.runtime.load(Relaxed) == runtime.number {
+                let is_running_it = seat.slot.runtime.load(Relaxed) == runtime.number && seat.thread != stopper;
+                if view.thread.id == seat.thread && is_running_it {
                     view.worker = Some(Worker {
                         runtime: runtime.number,
                         index,
@@ -224,9 +231,10 @@ impl Watchdog {
                 view.cpu = capture::cpu_time(view.thread.id).map(|cpu| self.rate.ticks(cpu));
             }
             *memo = if memo.view.thread.id == view.thread.id {
-                Memo { view: *view, ..*memo }
+                self.ran += view.cpu.zip(memo.cpu).map_or(Ticks::ZERO, |(now, before)| now - before);
+                Memo { view: *view, cpu: view.cpu.or(memo.cpu), ..*memo }
             } else {
-                Memo { view: *view, ..Memo::default() }
+                Memo { view: *view, cpu: view.cpu, signalled: None }
             };
         }
         views
@@ -251,7 +259,7 @@ impl Watchdog {
             views.iter().enumerate().map(|(slot, view)| self.tracker.wants_samples(slot, view)).collect();
         timed.iter().for_each(|timed| wanted.get_mut(timed.slot).into_iter().for_each(|wanted| *wanted = true));
         let (mut sightings, mut hits) = (Vec::new(), Vec::new());
-        for (index, (slot, memo)) in self.slots.iter().zip(&mut self.memos).enumerate() {
+        for (index, (slot, memo)) in self.slots.iter().zip(&self.memos).enumerate() {
             if wanted[index] {
                 self.reader.collect(&slot.mailbox, |hit, trace, _| hits.push((hit, Some(trace))));
             } else {
@@ -259,11 +267,10 @@ impl Watchdog {
             }
             hits.sort_by_key(|(hit, _)| hit.at);
             for (hit, trace) in hits.drain(..).filter(|(hit, _)| hit.thread == memo.view.thread.id) {
-                let gap = self.rate.ticks(hit.cpu.saturating_sub(std::mem::replace(&mut memo.sampled, hit.cpu)));
                 let Some(trace) = trace else { continue };
                 let seen = match memo.signalled.filter(|_| hit.was_blocked) {
                     Some((_, kind, _)) => Seen::Blocked(Some((trace, Wait { kind, target: None }))),
-                    None => Seen::Sampled { trace, gap },
+                    None => Seen::Sampled { trace, gap: self.rate.ticks(hit.gap) },
                 };
                 let [poll_start, task, allowing] = hit.tag;
                 let (cpu, poll_start) = (self.rate.ticks(hit.cpu), Ticks(poll_start));
@@ -360,7 +367,9 @@ impl Watchdog {
             }
             let is_hooked = runtime.wakes_watchdog.load(Relaxed);
             let workers = lock(&runtime.seating).seats.len();
-            let is_incomplete = seats.len() < workers || (!is_hooked && !runtime.is_fully_seated());
+            // A thread that has gone on to another runtime no longer shows whether this one lives.
+            let is_left = seats.iter().any(|seat| seat.slot.runtime.load(Relaxed) != runtime.number);
+            let is_incomplete = seats.len() < workers || is_left || (!is_hooked && !runtime.is_fully_seated());
             let (not_before, wait) = self.probes.entry(runtime.number).or_insert((now + first_wait, first_wait));
             if is_doubtful || (is_incomplete && now >= *not_before) {
                 runtime.probe(workers);

@@ -1,0 +1,56 @@
+// The ranking, the longest polls and their lengths, for the window.
+
+const MAX_LISTED = 50;
+
+/** Each cause's figures in the window, the worst first. @type {() => {rank: number, total_ns: number, count: number, max_ns: number}[]} */
+function ranking() {
+  // The report's own figures also count the polls that were cut from this page.
+  if (!isZoomed()) return report.causes.map((cause, rank) => ({ ...cause, rank }));
+  const rows = report.causes.map((_, rank) => ({ rank, total_ns: 0, count: 0, max_ns: 0 }));
+  for (const [rank, ns] of inWindow().flatMap((poll) => poll.shares)) {
+    const row = rows[rank];
+    Object.assign(row, { total_ns: row.total_ns + ns, count: row.count + 1, max_ns: Math.max(row.max_ns, ns) });
+  }
+  return rows.filter(({ count }) => count > 0).sort((a, b) => b.total_ns - a.total_ns);
+}
+
+function showCauses() {
+  const rows = ranking();
+  const whole = rows.reduce((sum, row) => sum + row.total_ns, 0) || 1;
+  byId("causes").tBodies[0].replaceChildren(...rows.slice(0, 1000).map(({ rank, total_ns, count, max_ns }) => {
+    const [cause, dot] = [report.causes[rank], make("span", "dot")];
+    dot.style.background = colour(rank);
+    const numbers = [duration(total_ns), `${Math.round((total_ns * 100) / whole)}%`, `${count}`, duration(max_ns)];
+    const cells = [make("td", "name", dot, ...named(cause.title, cause.place)), ...numbers.map((text) => make("td", "number", text)), make("td", "state", cause.state)];
+    const row = pickableRow(cells, () => select({ cause: state.cause === rank ? null : rank, poll: null }));
+    row.dataset.cause = rank;
+    return row;
+  }));
+  const counted = isZoomed() ? "These figures count only those." : "These figures count them all.";
+  byId("cut").textContent = [
+    isZoomed() ? "Of the polls in the window." : "",
+    rows.length > 1000 ? `The first 1000 of ${rows.length}.` : "",
+    data.all_polls > polls.length ? `The page holds the longest ${polls.length} of ${data.all_polls} polls. ${counted}` : "",
+  ].join(" ").trim();
+}
+
+function showPolls() {
+  const chosen = chosenPolls().toSorted((a, b) => b.ns - a.ns);
+  byId("polls").tBodies[0].replaceChildren(...chosen.slice(0, MAX_LISTED).map((poll) => {
+    const cells = [make("td", "", utc(poll.start)), make("td", "number", duration(poll.ns)), make("td", "", data.threads[poll.thread])];
+    const row = pickableRow(cells, () => select({ poll: state.poll === poll.index ? null : poll.index }));
+    row.dataset.poll = poll.index;
+    return row;
+  }));
+  const bins = [...Map.groupBy(chosen, (poll) => Math.floor(Math.log2(poll.ns / 1e7)))].reverse();
+  const most = Math.max(...bins.map(([, polls]) => polls.length));
+  byId("lengths").replaceChildren(...bins.map(([power, { length }]) => (
+    make("div", "bin", make("span", "", `${duration(1e7 * 2 ** power)} to ${duration(2e7 * 2 ** power)}`), meter(length / most), make("span", "number", `${length}`)))));
+}
+
+/** Marks rows without rebuilding them, so that focus and selected text stay. */
+function markPicked() {
+  for (const key of ["cause", "poll"]) {
+    document.querySelectorAll(`tr[data-${key}]`).forEach((row) => (row.ariaSelected = row.dataset[key] === `${state[key]}`));
+  }
+}

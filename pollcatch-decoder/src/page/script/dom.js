@@ -1,0 +1,40 @@
+// Elements and numbers as text. Names only ever become text nodes.
+
+/** @type {(id: string) => HTMLElement} */
+const byId = (id) => document.getElementById(id);
+const data = JSON.parse(byId("data").textContent);
+
+/** @type {(tag: string, className?: string, ...children: (Node | string)[]) => HTMLElement} */
+function make(tag, className = "", ...children) {
+  const element = Object.assign(document.createElement(tag), { className });
+  element.append(...children);
+  return element;
+}
+
+/** @type {(lines: string[], className?: string) => HTMLElement[]} */
+const paragraphs = (lines, className) => lines.map((line) => make("p", className, line));
+
+/** A function and its line, which wrap between the parts of a path. @type {(title: string, place?: string) => Node[]} */
+function named(title, place) {
+  const parts = title.split(/(?<=::)/).flatMap((part) => [part, make("wbr")]);
+  return [make("span", "title", ...parts), make("span", "dim", place ? `  ${place}` : "")];
+}
+
+/** @type {(share: number) => HTMLElement} */
+function meter(share) {
+  const bar = make("div", "meter");
+  bar.style.width = `${share * 100}%`;
+  return bar;
+}
+
+/** @type {(ns: number) => string} */
+function duration(ns) {
+  const [size, unit] = [[1e9, "s"], [1e6, "ms"], [1e3, "µs"]].find(([size]) => ns >= size) ?? [1, "ns"];
+  return `${(ns / size).toFixed(ns / size >= 100 ? 0 : ns / size >= 10 ? 1 : 2)} ${unit}`;
+}
+
+/** @type {(findings: {alerts: string[], verdict: ?string}) => void} */
+function showVerdict({ alerts, verdict }) {
+  byId("alerts").append(...paragraphs(alerts));
+  byId("verdict").textContent = verdict ?? "";
+}

@@ -1,0 +1,78 @@
+// The flame graph of the chosen polls, callers on top.
+
+const ROW = 21;
+const LETTER = 7.25;
+
+/** @typedef {{name: string, kind: string, ns: number, children: Map<string, Branch>}} Branch */
+/** The names from the top down to the frame that fills the width. @type {string[]} */
+let flamePath = [];
+
+/** The time of each stack. Time without one is under -1. @type {() => Map<number, number>} */
+function stackTimes() {
+  const times = new Map();
+  for (const [, ns, stacks] of chosenPolls().flatMap(chosenShares)) {
+    for (const [stack, time] of stacks.length ? stacks : [[-1, ns]]) times.set(stack, (times.get(stack) ?? 0) + time);
+  }
+  return times;
+}
+
+/** Outermost first. Folded, the runtime's frames around the culprit's callers become marks. @type {(stack: number) => {name: string, kind: string}[]} */
+function flameFrames(stack) {
+  if (stack < 0) return [{ name: "(no stack)", kind: "runtime" }];
+  const { frames, culprit } = data.stacks[stack];
+  const mark = { name: "⋯ runtime", kind: "runtime" };
+  const isHidden = (frame, depth) => byId("fold").checked && frame.kind === "runtime" && depth > (culprit ?? 8);
+  const shown = frames.map((frame) => data.frames[frame]).map((frame, depth) => (isHidden(frame, depth) ? mark : frame));
+  return shown.filter((frame, depth) => frame !== mark || shown[depth - 1] !== mark).reverse();
+}
+
+/** @type {(name: string, width: number) => string} */
+function keepingEnd(name, width) {
+  const room = Math.floor((width - 6) / LETTER);
+  return name.length <= room ? name : room < 3 ? "" : `…${name.slice(1 - room)}`;
+}
+
+/** @type {(name: string) => boolean} */
+const isMatch = (name) => state.search.trim() !== "" && name.toLowerCase().includes(state.search.trim().toLowerCase());
+
+function showFlame() {
+  const root = { name: "all", kind: "runtime", ns: 0, children: new Map() };
+  let matched = 0;
+  for (const [stack, ns] of stackTimes()) {
+    const frames = flameFrames(stack);
+    matched += frames.some(({ name }) => isMatch(name)) ? ns : 0;
+    root.ns += ns;
+    frames.reduce(({ children }, { name, kind }) => {
+      if (!children.has(name)) children.set(name, { name, kind, ns: 0, children: new Map() });
+      return Object.assign(children.get(name), { ns: children.get(name).ns + ns });
+    }, root);
+  }
+  byId("matches").textContent = state.search.trim() ? `${duration(matched)} matches, ${Math.round((matched * 100) / (root.ns || 1))}% of the time` : "";
+  if (!flamePath.reduce((branch, name) => branch?.children.get(name), root)) flamePath = [];
+
+  const [flame, boxes] = [byId("flame"), []];
+  let [rows, widest] = [0, null];
+  /** @type {(branch: Branch, path: string[], left: number, width: number) => void} */
+  const place = (branch, path, left, width) => {
+    const box = make("button", isMatch(branch.name) ? "match" : branch.kind, keepingEnd(branch.name, width));
+    box.title = box.ariaLabel = `${branch.name}: ${duration(branch.ns)}, ${Math.round((branch.ns * 100) / (root.ns || 1))}%`;
+    Object.assign(box.style, { left: `${left}px`, width: `${width}px`, top: `${path.length * ROW}px` });
+    box.onclick = () => {
+      flamePath = path;
+      showFlame().focus();
+    };
+    boxes.push(box);
+    [rows, widest] = [Math.max(rows, path.length + 1), path.length === flamePath.length ? box : widest];
+    const only = branch.children.get(flamePath[path.length]);
+    if (only) return place(only, [...path, only.name], left, width);
+    for (const child of [...branch.children.values()].sort((a, b) => b.ns - a.ns)) {
+      const share = (width * child.ns) / branch.ns;
+      if (share >= 2) place(child, [...path, child.name], left, share);
+      left += share;
+    }
+  };
+  place(root, [], 0, flame.clientWidth);
+  flame.replaceChildren(...boxes);
+  flame.style.height = `${rows * ROW}px`;
+  return widest;
+}

@@ -60,6 +60,8 @@ pub(crate) struct Mailbox {
     /// The top of the thread's stack, or 0.
     stack_top: AtomicU64,
     signalled_asleep: AtomicBool,
+    /// The thread's CPU time at its last sample.
+    sampled_ns: AtomicU64,
 }
 
 /// What the handler needs of a thread that has a mailbox: that, its stack's bounds, and what to tag samples with.
@@ -128,6 +130,7 @@ impl Mailbox {
         // So that the thread-locals which it reads exist before a handler does so.
         tag();
         self.stack_top.store(low + len, Relaxed);
+        self.sampled_ns.store(os::thread_cpu_ns(), Relaxed);
         RESIDENT.set(Some((self, low, low + len, tag)));
         Timer::new(thread, 0)
     }
@@ -183,7 +186,9 @@ impl Mailbox {
     }
 
     /// Runs in the handler, on the sampled thread. `stack` has the bounds of that thread's stack, or is empty.
-    fn post(&self, hit: Hit, registers: Registers, stack: std::ops::Range<u64>) {
+    fn post(&self, mut hit: Hit, registers: Registers, stack: std::ops::Range<u64>) {
+        hit.gap =
+            hit.cpu.saturating_sub(Duration::from_nanos(self.sampled_ns.swap(hit.cpu.as_nanos() as u64, Relaxed)));
         let Some(index) = self.letters.iter().position(|letter| letter.claim(EMPTY)) else { return };
         let (mut base, mut len) = (registers.sp.saturating_sub(arch::RED_ZONE), 0);
         if let Some(copy) = self.copy_of(index) {

@@ -73,7 +73,7 @@ impl Doubts {
     ) -> Vec<(Caught, bool)> {
         let mut judged = Vec::new();
         for (caught, task, samples) in std::mem::take(&mut self.held) {
-            let length = caught.end - caught.start;
+            let length = caught.own_time();
             let is_chatter = now < self.chatter.1 && length < self.chatter.0 * 3 / 2 && samples < CONVINCING_SAMPLES;
             let is_repeat = self.repeating.is_some_and(|(repeated, usual)| repeated == task && length < usual * 3);
             let may_repeat = ongoing.is_some_and(|(next, since)| {

@@ -3,7 +3,7 @@
 //! A worker publishes its progress when it parks, unparks, and every 61 ticks. A *stall* is a time in which it is awake
 //! and publishes nothing. It may hold one poll or many.
 
-use super::account::{Entry, Reading};
+use super::account::{Division, Entry, Reading};
 use super::busy::{Busy, Restless};
 use super::doubts::{Doubts, Outline};
 use super::messages::{Actions, Caught, Look, Observation, Progress, Seen, Sighting, Timed, View, Worker};
@@ -75,6 +75,8 @@ pub(super) struct Lane {
     active: Ticks,
     /// The last two readings of its CPU clock, the newest first.
     readings: [Reading; 2],
+    /// When its timer last sampled it.
+    sampled: Ticks,
     sleeps: Option<u64>,
     hooked: Option<Hooked>,
     stall: Option<Stall>,
@@ -152,11 +154,13 @@ impl Lane {
         let division = caught.division.unwrap_or_default();
         let is_starved = division.starved > length / 2 && division.cpu + division.blocked < threshold;
         // Without a timer, or in a storm, a held worker is all that is known.
-        let is_unseen = run.stacks == 0 && (division.cpu.max(division.blocked) >= threshold || caught.unsampled);
+        let has_timer = self.sampled != Ticks::ZERO && context.now - self.sampled < context.rules.millisecond * 1000;
+        let held = if has_timer { division.blocked } else { division.cpu.max(division.blocked) };
+        let is_unseen = run.stacks == 0 && (held >= threshold || caught.unsampled);
         let is_sure = run.longest_call >= threshold / 4 || is_starved || is_unseen || caught.excused > Ticks::ZERO;
         if caught.was_stuck || (length >= threshold && is_sure) {
             self.report(caught, context);
-        } else if length >= threshold && run.stacks >= 2 {
+        } else if caught.own_time() >= threshold && run.stacks >= 2 {
             self.doubts.hold(caught, run.task, run.samples);
         } else {
             self.count_as_short(&run.account.entries.0, context.rules.sample_gap);
@@ -200,6 +204,9 @@ impl Lane {
 
     pub(super) fn sight(&mut self, sighting: Sighting, context: &mut Context<'_>) {
         let (at, threshold) = (sighting.at, context.rules.threshold());
+        if matches!(sighting.seen, Seen::Sampled { .. }) {
+            self.sampled = at;
+        }
         if sighting.poll_start != Ticks::ZERO {
             self.separate(sighting.poll_start, at, context);
             self.hook(sighting.poll_start, context);
@@ -337,8 +344,11 @@ impl Lane {
                 ..Lane::default()
             };
         }
-        let has_moved = |worker: &Worker| self.worker.is_none_or(|old| old.progress != worker.progress);
         let is_paused = context.rules.conditions.pause.end > self.viewed;
+        if is_paused && view.polls == self.polls && view.poll_start == Ticks::ZERO {
+            self.set_pause_apart(context);
+        }
+        let has_moved = |worker: &Worker| self.worker.is_none_or(|old| old.progress != worker.progress);
         if let Some(worker) = view.worker.filter(|worker| self.stall.is_none() && has_moved(worker)) {
             match self.worker.filter(|old| is_paused && old.runtime == worker.runtime) {
                 // It may have been at work when the process stopped, and its time at work will say.
@@ -350,6 +360,21 @@ impl Lane {
                 None => {}
             }
         }
+    }
+
+    /// Without hooks it is not known which poll a pause fell in, so it is reported alone.
+    fn set_pause_apart(&mut self, context: &mut Context<'_>) {
+        let is_running = |stall: &&Stall| !stall.is_handed_off && stall.track.run.account.blocked_at().is_none();
+        let Some(stall) = self.stall.as_ref().filter(is_running) else { return };
+        let pause = context.rules.conditions.pause.clone();
+        let length = pause.end - pause.start;
+        let caught = Caught {
+            division: Some(Division { starved: length, paused: length, ..Division::default() }),
+            is_unproven: !self.worker.is_some_and(|worker| worker.is_multi_thread) && stall.track.run.task == 0,
+            ..self.caught(&Run::default(), pause.start, pause.end)
+        };
+        self.separate(pause.start, pause.end, context);
+        self.report(caught, context);
     }
 
     /// Whether a sample from this round came before the worker last published.

@@ -158,3 +158,10 @@ pub(crate) struct Actions {
     /// When the next step is due. `None` if nothing needs one until a thread starts to poll.
     pub(crate) wake: Option<Ticks>,
 }
+
+impl Caught {
+    /// Its length, less the time for which it lacked a CPU.
+    pub(super) fn own_time(&self) -> Ticks {
+        self.end - self.start - self.division.map_or(Ticks::ZERO, |division| division.starved)
+    }
+}

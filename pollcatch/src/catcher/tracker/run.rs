@@ -6,7 +6,7 @@ use super::account::{Account, Conditions, Entry, Reading};
 use super::messages::{Seen, Sighting};
 use crate::capture::Trace;
 use crate::clock::Ticks;
-use pollcatch_report::Span;
+use pollcatch_report::{Span, WaitKind};
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Run {
@@ -61,7 +61,9 @@ impl Run {
         if self.task != 0 && sighting.task != 0 {
             return self.task != sighting.task;
         }
-        let was_long_wait = self.waiting_since.is_some_and(|since| self.last - since >= threshold / 4);
+        // One call on a disk sleeps and wakes many times.
+        let is_disk = matches!(&sighting.seen, Seen::Blocked(Some((_, wait))) if [WaitKind::File, WaitKind::PageFault].contains(&wait.kind));
+        let was_long_wait = !is_disk && self.waiting_since.is_some_and(|since| self.last - since >= threshold / 4);
         match self.trace.divergence(trace) {
             Some((_, ours, theirs)) => !ours.is_in_same_function(theirs),
             // The same long wait again is most often the next request's.

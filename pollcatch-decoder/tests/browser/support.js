@@ -1,0 +1,11 @@
+// TARGET names Cargo's folder that holds the decoder and its examples.
+
+import { execFileSync } from "node:child_process";
+import { fileURLToPath } from "node:url";
+
+const here = (path) => fileURLToPath(new URL(path, import.meta.url));
+export const TARGET = process.env.TARGET ?? here("../../../target/debug");
+export const V2 = here("../recordings/poll-v2.jfr");
+export const V3 = here("../recordings/poll-v3.jfr");
+
+export const decoder = (...words) => execFileSync(`${TARGET}/pollcatch-decoder`, words, { encoding: "utf8", stdio: "pipe" });
