@@ -114,7 +114,7 @@ test("a filter is named, and the timeline fits it", async () => {
   const [{ start_unix_ns }] = decoder("longpolls", V3, "--json", "--label", "POST /login").split("\n", 1).map(JSON.parse);
   const since = new Date(start_unix_ns / 1e6).toISOString();
   const page = await open(["report", V3, "--since", since]);
-  assert.match(await page.textContent("#header"), /--since/);
+  assert.match(await page.textContent("#header"), /Only polls from 2026/);
   assert.ok((await page.textContent("#window")).startsWith(since.replace("T", " ").slice(0, 21)));
 });
 

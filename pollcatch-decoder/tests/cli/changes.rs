@@ -61,7 +61,7 @@ fn a_rerun_is_the_same_and_an_edit_shows_each_change() {
 
     run(&["check", &rerun, "--baseline", &old, "--partial"]).says(0, &["ok"]);
     let failed = run(&["check", &new, "--baseline", &old, "--partial"]);
-    assert!(!failed.says(3, &["added", "grown"]).out.contains("steady"));
+    failed.says(3, &["new    cli::changes::added", "worse  cli::changes::grown"]);
     let verdict: serde_json::Value =
         run(&["check", &new, "--baseline", &old, "--partial", "--json"]).says(3, &[]).out.parse().unwrap();
     assert_eq!(verdict["result"], "failed");

@@ -82,6 +82,8 @@ pub(crate) struct Hit {
     pub(crate) cpu: Duration,
     /// Its CPU time since its last sample, even if that found the mailbox full.
     pub(crate) gap: Duration,
+    /// Whether a system call had just returned, and so may have held the signal back. Known only after a long gap.
+    pub(crate) follows_call: bool,
     /// Whether the signal was sent by hand, to a thread that was blocked.
     pub(crate) was_blocked: bool,
     /// From the function that the mailbox's owner gave.

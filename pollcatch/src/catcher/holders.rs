@@ -215,11 +215,13 @@ pub(super) struct Inquiries {
     /// Each thread's CPU time at the last inquiry. With too many threads, those that have run since come first.
     clocks: HashMap<u32, Duration>,
     not_before: Ticks,
+    /// The arguments of `open` that came too soon.
+    deferred: Vec<(u32, Call, Trace, Vec<u32>)>,
 }
 
 impl Inquiries {
     pub(super) fn is_idle(&self) -> bool {
-        self.open.is_empty()
+        self.open.is_empty() && self.deferred.is_empty()
     }
 
     /// Called when a long poll is found in a wait for a lock. `innocent` threads are known to hold none.
@@ -231,7 +233,9 @@ impl Inquiries {
             return waiters.extend((!waiters.contains(&waiter)).then_some(waiter));
         }
         if self.open.len() >= MAX_OPEN || began < self.not_before {
-            return;
+            self.deferred.retain(|(earlier, ..)| *earlier != waiter);
+            let has_room = self.deferred.len() < MAX_OPEN;
+            return self.deferred.extend(has_room.then(|| (waiter, call, trace.clone(), innocent.into())));
         }
         let (cpu, owner) = (capture::cpu_time(waiter), call.mutex_owner());
         let mut inquiry = Inquiry {
@@ -278,6 +282,13 @@ impl Inquiries {
         };
         for (inquiry, waiters) in self.open.extract_if(.., is_over) {
             self.findings.push(Finding { waiters, suspects: inquiry.suspects(), period: inquiry.period });
+        }
+        if now >= self.not_before && self.open.len() < MAX_OPEN {
+            for (waiter, call, trace, innocent) in std::mem::take(&mut self.deferred) {
+                if reader.state(waiter) == Some(State::Blocked(Some(call))) {
+                    self.open(waiter, call, &trace, &innocent, reader);
+                }
+            }
         }
         self.findings.drain(..self.findings.len().saturating_sub(64));
     }

@@ -270,7 +270,9 @@ impl Watchdog {
                 let Some(trace) = trace else { continue };
                 let seen = match memo.signalled.filter(|_| hit.was_blocked) {
                     Some((_, kind, _)) => Seen::Blocked(Some((trace, Wait { kind, target: None }))),
-                    None => Seen::Sampled { trace, gap: self.rate.ticks(hit.gap) },
+                    // A thread that shares its core can run between ticks for a long time, which says nothing of where.
+                    None if hit.follows_call => Seen::Sampled { trace, gap: self.rate.ticks(hit.gap) },
+                    None => Seen::Sampled { trace, gap: self.rate.ticks(hit.gap).min(self.tracker.sample_gap()) },
                 };
                 let [poll_start, task, allowing] = hit.tag;
                 let (cpu, poll_start) = (self.rate.ticks(hit.cpu), Ticks(poll_start));

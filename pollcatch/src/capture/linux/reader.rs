@@ -104,7 +104,10 @@ impl Reader {
 
     /// Empties a mailbox, in no order.
     pub(crate) fn collect(&mut self, mailbox: &Mailbox, mut visit: impl FnMut(Hit, Trace, &Reader)) {
-        mailbox.empty(|hit, registers, stack| {
+        mailbox.empty(|mut hit, registers, stack| {
+            let before = registers.pc.wrapping_sub(arch::SYSTEM_CALL.len() as u64);
+            hit.follows_call =
+                hit.gap > super::sampling::tick() * 3 / 2 && memory::read_array(before) == Some(arch::SYSTEM_CALL);
             let trace = self.unwinder.unwind(registers, stack, false);
             self.stack.clear();
             self.stack.extend_from_slice(

@@ -12,6 +12,8 @@ pub(super) const FP: gimli::Register = gimli::X86_64::RBP;
 pub(super) const RA: gimli::Register = gimli::X86_64::RA;
 /// A function that calls no other may keep data this far below the stack pointer.
 pub(super) const RED_ZONE: u64 = 128;
+/// `syscall`.
+pub(super) const SYSTEM_CALL: [u8; 2] = [0x0f, 0x05];
 
 pub(super) fn registers(context: &libc::ucontext_t) -> Registers {
     let get = |index: libc::c_int| context.uc_mcontext.gregs[index as usize] as u64;

@@ -44,6 +44,10 @@ impl Tracker {
         self.rules.threshold()
     }
 
+    pub(super) fn sample_gap(&self) -> Ticks {
+        self.rules.sample_gap
+    }
+
     /// The longest sleep that misses nothing, for a thread that cannot wake the watchdog.
     pub(super) fn period(&self) -> Ticks {
         self.rules.period()
