@@ -15,8 +15,8 @@ fn end_to_end_the_hosts_strtok_and_the_librarys_leave_each_other_alone() {
             scope.spawn(|| (0..).take_while(|_| !done.load(SeqCst)).for_each(|_: u64| _ = profiler.status().unwrap()));
             let tokens_in_a_line = || {
                 let mut line = *b"stop,b,c,d,e,f\0";
-                // SAFETY: the line is a C string, and only this thread of ours calls `strtok`.
                 let next = |text: *mut libc::c_char| {
+                    // SAFETY: the line is a C string, and only this thread of ours calls `strtok`.
                     Some(unsafe { libc::strtok(text, c",".as_ptr()) }).filter(|token| !token.is_null())
                 };
                 std::iter::successors(next(line.as_mut_ptr().cast()), |_| {
@@ -203,8 +203,8 @@ fn a_program_that_daemonises_is_told_but_one_that_runs_another_is_not() {
                 "one fork" => assert_eq!(in_forked_child(|| (hooked(|| {}), 0).1), 0),
                 _ => {
                     let mut command = std::process::Command::new("true");
-                    // SAFETY: the closure does nothing. It only makes the command fork.
                     assert!(
+                        // SAFETY: the closure does nothing. It only makes the command fork.
                         unsafe { std::os::unix::process::CommandExt::pre_exec(&mut command, || Ok(())) }
                             .status()
                             .unwrap()

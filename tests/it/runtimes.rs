@@ -90,7 +90,8 @@ fn a_thread_that_has_left_block_on_is_not_blamed() {
             let runtime = plain(false);
             pollcatch::watch(runtime.handle());
             runtime.block_on(async { tokio::time::sleep(ms(20)).await });
-            (planted_sleep(ms(1300)), planted_spin(LONG)).1;
+            planted_sleep(ms(1300));
+            planted_spin(LONG);
             runtime.block_on(async { tokio::time::sleep(ms(20)).await });
             assert_eq!(pollcatch::counters().unwrap().stuck, 0);
         });

@@ -103,9 +103,9 @@ fn lockers() -> Vec<(&'static str, Locker)> {
         ("std read-write lock", Arc::new(move |work| (std_rw.write(), work()).1)),
         ("parking_lot mutex", Arc::new(move |work| (parking_lot.lock(), work()).1)),
         ("static parking_lot read-write lock", Arc::new(|work| (PARKING_LOT.write(), work()).1)),
-        // SAFETY: the mutex is initialised and never freed, and each thread unlocks what it locked.
         (
             "pthread",
+            // SAFETY: the mutex is initialised and never freed, and each thread unlocks what it locked.
             Arc::new(move |work| unsafe {
                 (libc::pthread_mutex_lock(pthread as _), work(), libc::pthread_mutex_unlock(pthread as _)).1
             }),

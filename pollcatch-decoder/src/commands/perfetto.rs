@@ -130,7 +130,9 @@ pub fn read(inputs: &Inputs, filter: &Filter, options: Options) -> Result<Vec<u8
         (Items::new(), BTreeMap::new(), Items::new(), BTreeMap::new());
     let mut places = Places::default();
     let poll = |poll: Poll| {
-        (poll.source != Source::Busy).then(|| add_poll(&mut items, &mut names, &poll, &mut places)).unwrap_or(())
+        if poll.source != Source::Busy {
+            add_poll(&mut items, &mut names, &poll, &mut places);
+        }
     };
     let reading = Reading::of(
         inputs,

@@ -165,7 +165,7 @@ impl CauseJson {
         let (holders, stack) = (cause.holders.ranked(), cause.stack.as_ref().map(|(stack, _)| stack));
         // A bystander is named in a wait or two by chance, and a holder in most.
         let holders = holders.iter().take(3).filter(|&&(_, weight)| weight >= holders[0].1 / 8).cloned();
-        let holder = |((function, place, thread_name, certain), _): ((_, Option<(Arc<str>, u32)>, _, _), u64)| {
+        let holder = |((function, place, thread_name, certain), _): ((_, Option<_>, _, _), u64)| {
             let (file, line) = place.unzip();
             HolderJson { function, file, line, thread_name, certain }
         };

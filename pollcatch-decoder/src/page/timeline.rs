@@ -17,7 +17,7 @@ const MAX_POLLS: usize = 50_000;
 const MAX_STACKS: usize = 8;
 
 /// A cause's number, its time, and its stacks with theirs.
-type Share = (usize, u64, Vec<(Stack, u64)>);
+type Share<S = Stack> = (usize, u64, Vec<(S, u64)>);
 
 struct Kept {
     start_unix_ns: i64,
@@ -51,7 +51,7 @@ struct StackJson {
 
 /// The start in milliseconds, the length, the thread, the facts, whether it ended, and each cause's rank, time and stacks.
 #[derive(Serialize)]
-struct Row(f64, u64, usize, usize, bool, Vec<(usize, u64, Vec<(usize, u64)>)>);
+struct Row(f64, u64, usize, usize, bool, Vec<Share<usize>>);
 
 #[derive(Serialize)]
 pub(super) struct Drawn {

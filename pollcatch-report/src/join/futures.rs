@@ -193,6 +193,10 @@ impl FutureTable {
             for sample in poll.samples.iter().filter(|sample| sample.stack.iter().any(|frame| frame.address.is_some()))
             {
                 for label in labels_at(stretches, sample.unix_ns) {
+                    #[allow(
+                        clippy::mutable_key_type,
+                        reason = "what a stack remembers changes neither its hash nor its order"
+                    )]
                     let stacks = &mut self.rows.entry(label.into()).or_default().stacks;
                     *stacks.entry(sample.stack.clone()).or_default() += u64::from(sample.count);
                 }

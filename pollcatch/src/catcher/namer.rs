@@ -12,11 +12,14 @@ const MAX_UNPACKED: u64 = 16 << 20;
 const MAX_ADDRESSES: usize = 16_384;
 const MAX_STACKS: usize = 256;
 
+/// A module, with its file if that could be read.
+type Opened = (Option<Image>, Arc<Module>);
+
 #[derive(Default)]
 pub(super) struct Namer {
     has_lines: bool,
     /// By the module's number.
-    images: HashMap<u32, Option<(Option<Image>, Arc<Module>)>>,
+    images: HashMap<u32, Option<Opened>>,
     frames: HashMap<(u32, u32), Vec<Arc<Frame>>>,
     stacks: HashMap<Trace, Stack>,
     was_used: bool,

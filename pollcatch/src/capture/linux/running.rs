@@ -93,7 +93,7 @@ impl Mailbox {
                     0,
                 );
                 (pages != libc::MAP_FAILED && libc::mprotect(pages, GUARD_LEN, libc::PROT_NONE) == 0)
-                    .then(|| pages as usize)
+                    .then_some(pages as usize)
             }
         })
     }
