@@ -61,6 +61,12 @@ fn published() -> Option<&'static Library> {
 }
 
 fn publish(library: &'static Library) {
+    // Handlers will point into this code, so a plugin that holds it must never be unloaded.
+    let own = Object::holding(publish as *const () as usize).filter(|object| !object.path.is_empty());
+    if let Some(path) = own.and_then(|object| std::ffi::CString::new(object.path).ok()) {
+        // SAFETY: the path is a C string, and RTLD_NOLOAD runs no code.
+        unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE) };
+    }
     // Exit handlers run last first, so this one precedes those that the library has registered so far.
     register_exit_handler();
     CURRENT.store(ptr::from_ref(library).cast_mut(), Release);

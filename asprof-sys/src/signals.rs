@@ -94,6 +94,34 @@ type Handler = unsafe extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
 
 thread_local!(static ALTERNATE_STACK: Cell<Option<libc::stack_t>> = const { Cell::new(None) });
 
+/// Called on the alternate stack, by a handler that then returns. The kernel refuses while the stack pointer is there,
+/// and on x86-64 it checks the handler's even as it restores the context. So the call borrows the interrupted one.
+#[cfg(target_arch = "x86_64")]
+fn disable_alternate_stack(context: &libc::ucontext_t) -> bool {
+    let (off, result): (_, i64);
+    off = libc::stack_t { ss_flags: libc::SS_DISABLE, ..context.uc_stack };
+    // SAFETY: nothing is written through the borrowed pointer, since no signal is taken until the handler's return
+    // restores the mask. The call reads only `off`.
+    unsafe {
+        let mut all = zeroed();
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &all, ptr::null_mut());
+        std::arch::asm!(
+            "xchg rsp, r8", "syscall", "xchg rsp, r8",
+            inout("r8") context.uc_mcontext.gregs[libc::REG_RSP as usize] => _,
+            inout("rax") libc::SYS_sigaltstack => result,
+            in("rdi") &raw const off, in("rsi") 0usize, out("rcx") _, out("r11") _,
+        );
+    }
+    result == 0
+}
+
+/// The kernel does it, as it restores the context.
+#[cfg(not(target_arch = "x86_64"))]
+fn disable_alternate_stack(_: &libc::ucontext_t) -> bool {
+    true
+}
+
 /// The library's stack walker reads memory unguarded, and recovers only if its handler runs on the stack that faulted.
 /// Rust runs that handler on the alternate stack. So a fault in the library's code is made to recur without one.
 unsafe extern "C" fn on_fault(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
@@ -110,7 +138,8 @@ unsafe extern "C" fn on_fault(signal: c_int, info: *mut libc::siginfo_t, context
         let pc = 0;
         if code.contains(&pc) && (*info).si_code > 0 {
             let stack = (*saved).uc_stack;
-            if (&raw const stack).addr().wrapping_sub(stack.ss_sp.addr()) < stack.ss_size {
+            let is_on_it = (&raw const stack).addr().wrapping_sub(stack.ss_sp.addr()) < stack.ss_size;
+            if is_on_it && disable_alternate_stack(&*saved) {
                 ALTERNATE_STACK.set(Some(libc::stack_t { ss_flags: 0, ..stack }));
                 (*saved).uc_stack.ss_flags = libc::SS_DISABLE;
                 return;

@@ -2,7 +2,7 @@
 #![no_main]
 
 use pollcatch_report::format::{CoverageV2, FuturePollV1, FutureV1, Names, PollV1, PollV2, PollV3, ProcessV1, Seen};
-use pollcatch_report::{Frame, SideFile, symbols, text};
+use pollcatch_report::{Frame, SideFile, Stack, symbols, text};
 use std::sync::Arc;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
@@ -25,7 +25,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let typed = String::from_utf8_lossy(bytes);
     let _ = text::parse_duration(&typed);
     assert!(!text::printable(&typed).contains(text::is_active));
-    let stack: Vec<Arc<Frame>> = typed
+    let stack: Stack = typed
         .split('\n')
         .map(|line| line.split_once('\t').unwrap_or(("app", line)))
         .map(|(library, symbol)| Arc::new(Frame::new(library, symbol)))

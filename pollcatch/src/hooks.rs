@@ -130,7 +130,12 @@ fn is_ready() -> bool {
 
 #[cold]
 fn warn_of_fork() {
-    warn_once!("nothing is being recorded, because the process forked after the Catcher started; daemonise first");
+    static WARNED: std::sync::atomic::AtomicBool = std::sync::atomic::AtomicBool::new(false);
+    if !WARNED.load(Relaxed) && !WARNED.swap(true, Relaxed) {
+        crate::os::write_unlocked(
+            "pollcatch: nothing is being recorded, because the process forked after the Catcher started; daemonise first\n",
+        );
+    }
 }
 
 #[inline(always)]

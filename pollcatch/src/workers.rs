@@ -33,6 +33,7 @@ pub(crate) struct Seating {
     pub(crate) standing: Vec<Seat>,
     /// Threads whose worker another has taken over, as happens in `block_in_place`.
     pub(crate) displaced: Vec<Seat>,
+    #[cfg_attr(not(feature = "tokio"), allow(dead_code))]
     pub(crate) threads_started: usize,
 }
 

@@ -52,8 +52,8 @@ impl Image {
             return Err("it is not a regular file".into());
         }
         let file = File::open(path).map_err(|error| error.to_string())?;
-        // SAFETY: the file is a program or its debug information, which tools replace and do not rewrite. The loader
-        // and addr2line map such files on the same terms.
+        // SAFETY: the file is a program or its debug information, which must not be rewritten in place while it is in
+        // use. The loader, addr2line and the standard library's backtraces map such files on the same terms.
         let map = unsafe { Mmap::map(&file) }.map_err(|error| error.to_string())?;
         let elf =
             object::File::parse(&*map).map_err(|error| format!("it is damaged, or is not an ELF file ({error})"))?;

@@ -23,6 +23,14 @@ pub(crate) fn read_clock(clock: libc::clockid_t) -> Option<u64> {
     Some(time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
 }
 
+/// Writes to stderr without its lock, which a forked child may have inherited from a thread that it lacks.
+#[cfg_attr(not(unix), allow(unused_variables))]
+pub(crate) fn write_unlocked(text: &str) {
+    #[cfg(unix)]
+    // SAFETY: the text has that length.
+    let _ = unsafe { libc::write(libc::STDERR_FILENO, text.as_ptr().cast(), text.len()) };
+}
+
 /// The clock of async-profiler's monotonic recordings.
 #[cfg(unix)]
 pub(crate) fn monotonic_ns() -> u64 {

@@ -13,6 +13,24 @@ use std::sync::Arc;
 /// One object, for as long as the loader's lock is held.
 struct Mapped<'a>(&'a libc::dl_phdr_info);
 
+/// Read during each walk, and written during a fork, so that no child starts with the loader's lock held.
+static mut WALKS: libc::pthread_rwlock_t = libc::PTHREAD_RWLOCK_INITIALIZER;
+
+extern "C" fn before_fork() {
+    // SAFETY: the lock is initialised, and is touched only through these calls.
+    unsafe { libc::pthread_rwlock_wrlock(&raw mut WALKS) };
+}
+
+extern "C" fn in_parent() {
+    // SAFETY: `before_fork` locked it on this thread.
+    unsafe { libc::pthread_rwlock_unlock(&raw mut WALKS) };
+}
+
+extern "C" fn in_child() {
+    // SAFETY: the child has no other thread.
+    unsafe { WALKS = libc::PTHREAD_RWLOCK_INITIALIZER };
+}
+
 /// Visits each object until `visit` gives an answer. The program comes first.
 fn find_mapped<T>(mut visit: impl FnMut(&Mapped<'_>) -> Option<T>) -> Option<T> {
     type Visit<'a> = &'a mut dyn FnMut(&Mapped<'_>) -> bool;
@@ -27,8 +45,14 @@ fn find_mapped<T>(mut visit: impl FnMut(&Mapped<'_>) -> Option<T>) -> Option<T> 
         answer = visit(mapped);
         answer.is_some()
     };
-    // SAFETY: `each` takes the pointer for what it is.
-    unsafe { libc::dl_iterate_phdr(Some(each), (&raw mut until_answered).cast()) };
+    static WATCH_FORKS: std::sync::Once = std::sync::Once::new();
+    // SAFETY: the handlers only take and free the lock, which is initialised. `each` takes the pointer for what it is.
+    unsafe {
+        WATCH_FORKS.call_once(|| _ = libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)));
+        (libc::pthread_rwlock_rdlock(&raw mut WALKS) == 0).then_some(())?;
+        libc::dl_iterate_phdr(Some(each), (&raw mut until_answered).cast());
+        libc::pthread_rwlock_unlock(&raw mut WALKS);
+    }
     answer
 }
 

@@ -263,7 +263,8 @@ impl Timer {
             (event.sigev_notify_thread_id, event.sigev_value.sival_ptr) = (thread as c_int, value as *mut c_void);
             libc::syscall(libc::SYS_timer_create, cpu_clock(thread), &event, &raw mut id)
         };
-        (created == 0).then_some(Timer(id))
+        // No `Timer` may be made of a failure, since dropping it would delete another's.
+        if created == 0 { Some(Timer(id)) } else { None }
     }
 
     /// Zero stops it.
@@ -292,6 +293,11 @@ impl Guest {
     /// `None` if too many are being sampled, or it cannot be done harmlessly.
     pub(crate) fn invite(thread: u32) -> Option<Guest> {
         (sampling::is_intact() && sampling::has_harmless_timers()).then_some(())?;
+        // A signal that the thread blocks would stay pending, and interrupt a later `ppoll` or `sigwait`.
+        let status = std::fs::read_to_string(format!("/proc/self/task/{thread}/status")).ok()?;
+        let blocked =
+            u64::from_str_radix(status.lines().find_map(|line| line.strip_prefix("SigBlk:"))?.trim(), 16).ok()?;
+        ((blocked >> (sampling::signal()? - 1)) & 1 == 0).then_some(())?;
         let is_free = |mailbox: &&Mailbox| {
             mailbox.map_pages().is_some() && mailbox.thread.compare_exchange(0, thread, Release, Relaxed).is_ok()
         };

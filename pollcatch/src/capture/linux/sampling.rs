@@ -32,7 +32,9 @@ pub(super) fn install(on_signal: unsafe extern "C" fn(c_int, *mut libc::siginfo_
     if signal().is_some() && is_intact() {
         return;
     }
-    let mut candidates = [libc::SIGURG].into_iter().chain(libc::SIGRTMIN() + 8..libc::SIGRTMAX() - 4);
+    let candidates = [libc::SIGURG].into_iter().chain(libc::SIGRTMIN() + 8..libc::SIGRTMAX() - 4);
+    // Each thread's timer keeps the signal that it was made with, so the choice is made once.
+    let mut candidates = candidates.filter(|&candidate| signal().is_none_or(|chosen| chosen == candidate));
     let free = candidates.find(|&signal| [libc::SIG_DFL, libc::SIG_IGN].contains(&handler(signal)));
     // SAFETY: the handler has the type that SA_SIGINFO calls for, and makes only async-signal-safe calls. It blocks
     // other signals, whose handlers might not fit on the alternate stack.
@@ -43,7 +45,7 @@ pub(super) fn install(on_signal: unsafe extern "C" fn(c_int, *mut libc::siginfo_
         libc::sigaction(signal, &action, ptr::null_mut()) == 0
     });
     HANDLER.store(handler_code, Relaxed);
-    SIGNAL.store(installed.unwrap_or(0), Relaxed);
+    installed.inspect(|&signal| SIGNAL.store(signal, Relaxed));
 }
 
 /// Whether the handler is still ours.
