@@ -51,13 +51,15 @@ fn end_to_end_a_trap_kills_the_process_as_it_would_without_us() {
 // A loop with no unwind table that keeps data in the frame pointer, as generated code does.
 #[cfg(target_arch = "x86_64")]
 std::arch::global_asm!(
+    ".pushsection .text.untabled,\"ax\"",
     ".globl untabled_loop",
     "untabled_loop:",
     "xchg rbp, rdi",
     "2: sub rsi, 1",
     "jne 2b",
     "xchg rbp, rdi",
-    "ret"
+    "ret",
+    ".popsection"
 );
 
 #[test]
@@ -69,25 +71,14 @@ fn a_bad_frame_pointer_crashes_no_stack_walker_and_an_overflow_is_still_reported
     fn overflow(depth: u64) -> u64 {
         if std::hint::black_box(true) { overflow(depth + 1) + 1 } else { depth }
     }
-    let ended = child(&[], || {
+    // On the main thread, the library's walker follows a frame pointer past the top of the stack.
+    let ended = child(&[("RUST_TEST_THREADS", "1".as_ref())], || {
         let catcher = Catcher::builder("a.jfr").sampling(Config::in_memory().cpu(ms(2))).start().unwrap();
-        // A thread whose stack has a closed page just above it.
-        extern "C" fn on_thread(closed: *mut libc::c_void) -> *mut libc::c_void {
-            hooked(|| untabled_loop(closed.addr() + 64, 1_000_000_000));
-            closed
-        }
-        // SAFETY: the stack is a new mapping that is never freed, and the thread is joined.
-        unsafe {
-            let (len, flags) = (256 << 10, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
-            let stack = libc::mmap(std::ptr::null_mut(), len + 4096, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0);
-            libc::mprotect(stack.add(len), 4096, libc::PROT_NONE);
-            let (mut attributes, mut thread) = (std::mem::zeroed(), 0);
-            libc::pthread_attr_init(&mut attributes);
-            libc::pthread_attr_setstack(&mut attributes, stack, len);
-            assert_eq!(libc::pthread_create(&mut thread, &attributes, on_thread, stack.add(len)), 0);
-            libc::pthread_join(thread, std::ptr::null_mut());
-            libc::setrlimit(libc::RLIMIT_CORE, &libc::rlimit { rlim_cur: 0, rlim_max: 0 });
-        }
+        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+        let top = maps.lines().find(|line| line.ends_with("[stack]")).unwrap().split([' ', '-']).nth(1).unwrap();
+        hooked(|| untabled_loop(usize::from_str_radix(top, 16).unwrap() + 4096, 1_000_000_000));
+        // SAFETY: the limit only spares the disk a core file.
+        unsafe { libc::setrlimit(libc::RLIMIT_CORE, &libc::rlimit { rlim_cur: 0, rlim_max: 0 }) };
         catcher.flush().unwrap();
         eprintln!("survived");
         hooked(|| _ = overflow(0));

@@ -90,6 +90,8 @@ async fn plant_many(threshold: Duration, is_idle: bool) -> Result<Vec<Planted>> 
 fn run(place: &str, threshold: Duration, is_idle: bool) -> Result<Vec<Planted>> {
     let (runtime, busy) =
         (instrumented(if place == "multi-thread" { 2 } else { 0 })?, Arc::new(AtomicBool::new(!is_idle)));
+    // As a service does while it waits for its first request.
+    runtime.block_on(async { tokio::time::sleep(ms(20)).await });
     for _ in 0..2 * runtime.metrics().num_workers() {
         let busy = Arc::clone(&busy);
         runtime.spawn(async move {

@@ -373,6 +373,8 @@ impl Watchdog {
             let is_left = seats.iter().any(|seat| seat.slot.runtime.load(Relaxed) != runtime.number);
             let is_incomplete = seats.len() < workers || is_left || (!is_hooked && !runtime.is_fully_seated());
             let (not_before, wait) = self.probes.entry(runtime.number).or_insert((now + first_wait, first_wait));
+            // Whether its hooks wake this thread shows only once a worker has been woken.
+            let is_incomplete = is_incomplete || (!is_hooked && *wait < first_wait * 16);
             if is_doubtful || (is_incomplete && now >= *not_before) {
                 runtime.probe(workers);
                 (*not_before, *wait) =

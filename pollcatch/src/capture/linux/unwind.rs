@@ -137,6 +137,12 @@ impl Unwinder {
                 let (sp, fp) = arch::from_framehop(&state);
                 Ok(Registers { pc: arch::code_address(pc), sp, fp: (fp != UNKNOWN).then_some(fp), lr: None })
             }
+            // There, a saved frame pointer of zero ends the chain, and framehop stops a frame early.
+            (Ok(None), None)
+                if cfg!(target_arch = "aarch64") && registers.fp.and_then(|fp| stack.word(fp)) == Some(0) =>
+            {
+                Err(End::Outermost)
+            }
             _ => Err(End::Lost),
         }
     }

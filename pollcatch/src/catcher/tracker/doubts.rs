@@ -19,6 +19,8 @@ pub(super) struct Outline {
     pub(super) is_between_stalls: bool,
     pub(super) runs: u32,
     pub(super) most_samples: u32,
+    /// Whether a long system call explains its length, so that it says nothing of short polls.
+    pub(super) has_long_call: bool,
     /// The task of its last run.
     pub(super) task: u64,
 }
@@ -45,7 +47,7 @@ impl Doubts {
     }
 
     pub(super) fn note(&mut self, now: Ticks, stall: Outline, is_multi_thread: bool, rules: &Rules) {
-        let is_long = stall.length >= rules.threshold() / 2 && stall.runs > 0;
+        let is_long = stall.length >= rules.threshold() / 2 && stall.runs > 0 && !stall.has_long_call;
         if is_long && stall.runs > 1 && stall.most_samples <= 2 {
             let recent = if now < self.chatter.1 { self.chatter.0 } else { Ticks::ZERO };
             self.chatter = (stall.length.max(recent * 7 / 8), now + rules.millisecond * 250);

@@ -171,6 +171,7 @@ impl Lane {
     fn split(&mut self, track: &mut Track, caught: Option<Caught>, next: Ticks, context: &mut Context<'_>) {
         let run = std::mem::replace(&mut track.run, Run::new(next, self.baseline(next)));
         let outline = &mut track.outline;
+        outline.has_long_call |= run.longest_call >= context.rules.threshold() / 4;
         (outline.runs, outline.most_samples, outline.task) =
             (outline.runs + 1, outline.most_samples.max(run.samples), run.task);
         caught.into_iter().for_each(|caught| self.judge(caught, &run, context));
