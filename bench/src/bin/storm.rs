@@ -27,15 +27,17 @@ fn read_config() {
 }
 
 fn query_orders() {
-    std::thread::sleep(ms(12) + ms(1) / 100);
+    std::thread::park_timeout(ms(12));
 }
 
 fn render_invoice() {
-    std::thread::sleep(ms(12) + ms(2) / 100);
+    let (_sender, receiver) = std::sync::mpsc::channel::<()>();
+    let _ = receiver.recv_timeout(ms(12));
 }
 
 fn send_mail() {
-    std::thread::sleep(ms(12) + ms(3) / 100);
+    let (mutex, condition) = (std::sync::Mutex::new(()), std::sync::Condvar::new());
+    drop(mutex.lock().map(|guard| condition.wait_timeout(guard, ms(12))));
 }
 
 fn storm(dir: &Path, polls_each: u64) -> Result<()> {
@@ -50,9 +52,10 @@ fn storm(dir: &Path, polls_each: u64) -> Result<()> {
     catcher.stop()?;
     let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).context("no peak")?.trim();
     println!(
-        "{} planted in {seconds:.0} s: {} counted, {} lost; our threads took {:.0}% of a core; the process peaked at {peak}",
+        "{} planted in {seconds:.0} s: {} counted, {} excused, {} lost; our threads took {:.0}% of a core; the process peaked at {peak}",
         polls_each * WORKERS as u64,
         counters.long_polls,
+        counters.excused,
         counters.lost,
         cpu * 100.0 / seconds
     );

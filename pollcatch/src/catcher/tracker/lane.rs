@@ -114,14 +114,18 @@ impl Lane {
 
     fn caught_by_hooks(&self, hooked: &Hooked, end: Ticks) -> Caught {
         let handed_off = if hooked.is_handed_off { end - hooked.worker_until.max(hooked.start) } else { Ticks::ZERO };
-        let run = &hooked.track.run;
+        let (run, mut caught) = (&hooked.track.run, self.caught(&hooked.track.run, hooked.start, end));
+        // A chance sample of its few running moments says nothing of where it waited.
+        let has_waited = caught.division.is_none_or(|division| division.cpu < (end - hooked.start) / 4);
+        let unsampled = hooked.track.was_passed_over && (run.stacks == 0 || run.looks == 0 && has_waited);
+        caught.entries.retain(|_| !unsampled);
         Caught {
             source: Source::Catcher,
             least: None,
             facts: hooked.facts,
             excused: hooked.facts.allowed.max(handed_off).min(end - hooked.start),
-            unsampled: hooked.track.was_passed_over && run.stacks == 0,
-            ..self.caught(run, hooked.start, end)
+            unsampled,
+            ..caught
         }
     }
 
@@ -240,6 +244,7 @@ impl Lane {
             std::mem::replace(&mut self.sleeps, timed.sleeps).zip(timed.sleeps).map(|(before, now)| now > before);
         self.hook(timed.start, context);
         let Some(mut hooked) = self.hooked.take() else { return };
+        hooked.track.was_passed_over |= hooked.track.run.looks == 0 && context.rules.is_storm();
         // A sleep between polls counts too, so one is taken for this poll's only when nothing else can be known.
         let slept = slept.filter(|&slept| !slept || hooked.track.was_passed_over);
         hooked.track.run.account.running(Reading { at: timed.end, cpu: timed.cpu }, slept, &context.rules.conditions);

@@ -15,6 +15,8 @@ pub(super) struct Rules {
     /// The looks that may be taken, as the time that it took to earn them.
     credit: Ticks,
     credited: Ticks,
+    /// When a look was last refused.
+    refused: Option<Ticks>,
 }
 
 impl Rules {
@@ -26,6 +28,7 @@ impl Rules {
             sample_gap: Ticks::ZERO,
             credit: Ticks::NEVER,
             credited: Ticks::ZERO,
+            refused: None,
         }
     }
 
@@ -62,6 +65,11 @@ impl Rules {
         self.credit = (self.credit + (now - std::mem::replace(&mut self.credited, now))).min(self.price() * BURST);
     }
 
+    /// Whether there have lately been more long polls than looks.
+    pub(super) fn is_storm(&self) -> bool {
+        self.refused.is_some_and(|refused| self.credited - refused < self.millisecond * 1000)
+    }
+
     fn price(&self) -> Ticks {
         self.millisecond * 1000 / LOOKS_A_SECOND
     }
@@ -69,6 +77,7 @@ impl Rules {
     /// Whether a look may be taken. Half the burst is kept for polls that have had none.
     pub(super) fn spend(&mut self, is_first: bool) -> bool {
         let allowed = self.credit >= self.price() * if is_first { 1 } else { BURST / 2 };
+        self.refused = if allowed { self.refused } else { Some(self.credited) };
         self.credit = self.credit - if allowed { self.price() } else { Ticks::ZERO };
         allowed
     }
