@@ -117,7 +117,8 @@ impl Lane {
         let (run, mut caught) = (&hooked.track.run, self.caught(&hooked.track.run, hooked.start, end));
         // A chance sample of its few running moments says nothing of where it waited.
         let has_waited = caught.division.is_none_or(|division| division.cpu < (end - hooked.start) / 4);
-        let unsampled = hooked.track.was_passed_over && (run.stacks == 0 || run.looks == 0 && has_waited);
+        let has_wait = caught.entries.iter().any(|entry| entry.wait.is_some() && !entry.trace.steps.is_empty());
+        let unsampled = hooked.track.was_passed_over && (run.stacks == 0 || has_waited && !has_wait);
         caught.entries.retain(|_| !unsampled);
         Caught {
             source: Source::Catcher,
@@ -244,7 +245,7 @@ impl Lane {
             std::mem::replace(&mut self.sleeps, timed.sleeps).zip(timed.sleeps).map(|(before, now)| now > before);
         self.hook(timed.start, context);
         let Some(mut hooked) = self.hooked.take() else { return };
-        hooked.track.was_passed_over |= hooked.track.run.looks == 0 && context.rules.is_storm();
+        hooked.track.was_passed_over |= context.rules.is_storm();
         // A sleep between polls counts too, so one is taken for this poll's only when nothing else can be known.
         let slept = slept.filter(|&slept| !slept || hooked.track.was_passed_over);
         hooked.track.run.account.running(Reading { at: timed.end, cpu: timed.cpu }, slept, &context.rules.conditions);
