@@ -211,7 +211,9 @@ fn with_too_few_cores_a_real_fault_still_ranks_first() {
                 in_task(|| (0..5).for_each(|_| planted_sleep(ms(100))));
             });
         });
-        assert_eq!(causes(&findings)[0], "it::support::planted_sleep");
+        // If the watchdog gets no CPU either, some polls go unexplained.
+        let first = causes(&findings).into_iter().find(|cause| !cause.starts_with("(no stack)"));
+        assert_eq!(first.unwrap(), "it::support::planted_sleep");
         let summary = rank(&findings.polls, &[]);
         assert_eq!((summary.starvation.kinds.heaviest(), summary.starvation.workers), (Some(Shortage::Cores), 8));
         assert_eq!(findings.coverage.processes.values().next().unwrap().cores, 1);
