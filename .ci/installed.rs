@@ -1,17 +1,20 @@
 //! The program that `.ci/installed` builds outside the checkout. That script knows the lines that block.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-fn in_root() {
+fn in_root() -> Instant {
     std::thread::sleep(Duration::from_millis(250));
+    Instant::now()
 }
 
-fn in_pollcatch_spawn() {
+fn in_pollcatch_spawn() -> Instant {
     std::thread::sleep(Duration::from_millis(260));
+    Instant::now()
 }
 
-fn in_tokio_spawn() {
+fn in_tokio_spawn() -> Instant {
     std::thread::sleep(Duration::from_millis(270));
+    Instant::now()
 }
 
 #[pollcatch::main]
