@@ -199,3 +199,22 @@ fn an_idle_service_lets_the_watchdog_sleep_and_its_next_long_poll_has_a_stack() 
         only_poll_in(&findings, "planted_sleep");
     });
 }
+
+#[test]
+#[ignore = "slow without --release"]
+fn ten_million_short_polls_blame_no_function() {
+    isolated(|| {
+        let findings = catch(|| {
+            let runtime = runtime(1);
+            let task = || async {
+                for _ in 0..100_000 {
+                    yield_now().await;
+                }
+            };
+            let tasks: Vec<_> = (0..100).map(|_| runtime.spawn(task())).collect();
+            tasks.into_iter().for_each(|task| runtime.block_on(task).unwrap());
+        });
+        let named: Vec<String> = causes(&findings).into_iter().filter(|cause| cause.starts_with("it::")).collect();
+        assert_eq!(named, [""; 0]);
+    });
+}
