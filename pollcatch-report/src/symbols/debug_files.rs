@@ -100,8 +100,10 @@ impl DebugFiles {
             return None;
         }
         if !self.images.contains_key(module) {
-            let found = self.find(module);
-            self.programs.extend(module.is_program.then(|| (Arc::clone(module), found.is_some())));
+            let (was_given, found) = (is_given(), self.find(module));
+            // The stripped program itself may be at hand, which is no help.
+            let is_found = was_given || found.as_ref().is_some_and(|(image, _)| image.has_lines);
+            self.programs.extend(module.is_program.then(|| (Arc::clone(module), is_found)));
             self.images.insert(Arc::clone(module), found);
         }
         let (image, module) = self.images.get(module)?.as_ref()?;

@@ -2,14 +2,14 @@
 
 /** @typedef {[className: string, text: string]} Line */
 
-/** With `fold`, each run of the runtime's frames becomes a mark. @type {(stack: number, fold: boolean) => Line[]} */
+/** With `fold`, each run of frames that are not the program's becomes a mark. @type {(stack: number, fold: boolean) => Line[]} */
 function stackLines(stack, fold) {
   const [lines, { frames, culprit }] = [[], data.stacks[stack]];
   let hidden = 0;
   frames.forEach((frame, depth) => {
     const { name, place, kind } = data.frames[frame];
     // The innermost frames say what it was waiting in.
-    const isShown = !fold || kind !== "runtime" || depth === 0 || depth === culprit || depth === culprit - 1;
+    const isShown = !fold || kind === "own" || depth === 0 || depth === culprit || depth === culprit - 1;
     if (isShown) lines.push([`code ${kind}`, `  ${name}${place ? `  ${place}` : ""}`]);
     else lines.splice(lines.length - Math.sign(hidden), 1, ["code hidden-frames", `  ⋯ ${hidden + 1} hidden`]);
     hidden = isShown ? 0 : hidden + 1;
