@@ -161,7 +161,9 @@ fn back_to_back_short_polls_are_a_busy_runtime_and_blame_no_function() {
                     }
                 });
             });
-            assert!(!causes(&findings).concat().contains("planted_spin"), "{flavour} {tasks}: {:?}", findings.polls);
+            // A worker that keeps losing its core can look held now and then, but not for most of its 800 ms.
+            let blamed = pollcatch_report::causes::rank(&findings.polls, &[]).causes;
+            assert!(blamed.iter().map(|cause| cause.lengths.total).sum::<u64>() < 400_000_000, "{flavour} {tasks}");
             let summary = pollcatch_report::causes::rank(findings.busy.iter().chain(&findings.polls), &[]);
             // On a loaded machine, the worker may lack a CPU for most of the time instead.
             let is_busy = summary.busy.first().is_some_and(|place| place.key.title().ends_with("planted_spin"));

@@ -118,7 +118,8 @@ impl Lane {
         // A chance sample of its few running moments says nothing of where it waited.
         let has_waited = caught.division.is_none_or(|division| division.cpu < (end - hooked.start) / 4);
         let has_wait = caught.entries.iter().any(|entry| entry.wait.is_some() && !entry.trace.steps.is_empty());
-        let unsampled = hooked.track.was_passed_over && (run.stacks == 0 || has_waited && !has_wait);
+        let unsampled =
+            hooked.track.was_passed_over && (run.stacks == 0 || run.samples <= 1 && has_waited && !has_wait);
         caught.entries.retain(|_| !unsampled);
         Caught {
             source: Source::Catcher,

@@ -62,6 +62,10 @@ impl Rules {
     }
 
     pub(super) fn earn(&mut self, now: Ticks) {
+        // Until the times are set, a look has no price.
+        if self.threshold() == Ticks::NEVER {
+            return;
+        }
         self.credit = (self.credit + (now - std::mem::replace(&mut self.credited, now))).min(self.price() * BURST);
     }
 
