@@ -81,7 +81,7 @@ impl Run {
         let Sighting { at, cpu, allowed, .. } = sighting;
         let (now, is_unmoved) = (Reading { at, cpu }, self.account.is_unmoved(cpu));
         (self.first, self.last) = (self.first.min(at), self.last.max(at));
-        if !sighting.spans.is_empty() {
+        if sighting.spans.len() >= self.spans.len() {
             self.spans = sighting.spans;
         }
         if let Some(trace) = sighting.seen.trace().filter(|trace| !trace.steps.is_empty()) {

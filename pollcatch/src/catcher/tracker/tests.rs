@@ -242,6 +242,7 @@ fn in_a_storm_looks_are_rationed_and_every_poll_is_kept() {
             (0..512).map(|slot| Timed { slot, start, end: start + Ticks(12 * MS), ..Timed::default() }).collect();
         caught.extend(tracker.step(start + Ticks(12 * MS), Observation { timed, ..Observation::default() }).caught);
     }
-    assert_eq!((caught.len(), caught.iter().filter(|poll| !poll.unsampled).count()), (51_200, looks));
+    // No look was answered, so each poll is left to share the stacks of others.
+    assert_eq!((caught.len(), caught.iter().filter(|poll| poll.unsampled).count()), (51_200, 51_200));
     assert!((2000..3000).contains(&looks), "{looks}");
 }
