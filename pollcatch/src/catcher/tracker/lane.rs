@@ -30,6 +30,8 @@ struct Hooked {
     track: Track,
     start: Ticks,
     facts: Facts,
+    /// When `facts` were read, if the thread was inside `allow_blocking` then.
+    allowing_at: Option<Ticks>,
     /// The worker's progress when the poll was first seen, and the last time that it was still so.
     progress: Option<Progress>,
     worker_until: Ticks,
@@ -79,6 +81,11 @@ pub(super) struct Lane {
     sampled: Ticks,
     sleeps: Option<u64>,
     hooked: Option<Hooked>,
+    /// The polls that another has taken the place of, and when. Views, samples and ends are read at different moments,
+    /// so more can come of such a poll until the next round is over.
+    set_aside: Vec<(Ticks, Hooked)>,
+    /// The start of the last poll that was timed, which the slot shows for a moment longer.
+    timed: Ticks,
     stall: Option<Stall>,
     doubts: Doubts,
     restless: Restless,
@@ -121,11 +128,12 @@ impl Lane {
         let unsampled =
             hooked.track.was_passed_over && (run.stacks == 0 || run.samples <= 1 && has_waited && !has_wait);
         caught.entries.retain(|_| !unsampled);
+        let allowed = hooked.facts.allowed + hooked.allowing_at.map_or(Ticks::ZERO, |at| end - at);
         Caught {
             source: Source::Catcher,
             least: None,
             facts: hooked.facts,
-            excused: hooked.facts.allowed.max(handed_off).min(end - hooked.start),
+            excused: allowed.max(handed_off).min(end - hooked.start),
             unsampled,
             ..caught
         }
@@ -192,21 +200,28 @@ impl Lane {
         self.stall = Some(stall);
     }
 
-    fn hook(&mut self, start: Ticks, context: &mut Context<'_>) -> &mut Hooked {
-        if let Some(short) = self.hooked.take_if(|hooked| hooked.start != start) {
+    /// Makes the poll with this start the one that is followed.
+    fn hook(&mut self, start: Ticks, context: &Context<'_>) -> &mut Hooked {
+        self.set_aside.extend(self.hooked.take_if(|hooked| hooked.start != start).map(|other| (context.now, other)));
+        let earlier = self.set_aside.extract_if(.., |(_, hooked)| hooked.start == start).next();
+        let hooked = self.hooked.take().or(earlier.map(|(_, hooked)| hooked)).unwrap_or_else(|| {
+            let (mut run, next_look) = (Run::new(start, self.baseline(start)), start + context.rules.threshold() / 2);
+            run.account.is_start_exact = true;
+            Hooked { track: Track { run, next_look, ..Track::default() }, start, ..Hooked::default() }
+        });
+        self.hooked.insert(hooked)
+    }
+
+    /// Gives up the polls whose ends would have been timed by now, had they been long.
+    fn drop_untimed(&mut self, is_last: bool, context: &mut Context<'_>) {
+        let over: Vec<_> = self.set_aside.extract_if(.., |(since, _)| *since < context.now || is_last).collect();
+        for (_, short) in over {
             self.count_as_short(&short.track.run.account.entries.0, context.rules.sample_gap);
             // It was stuck, and its end was dropped or never came.
             if short.track.run.next_report.is_some() {
                 context.actions.caught.push(self.caught_by_hooks(&short, short.track.run.last));
             }
         }
-        let (mut run, next_look) = (Run::new(start, self.baseline(start)), start + context.rules.threshold() / 2);
-        run.account.is_start_exact = true;
-        self.hooked.get_or_insert_with(|| Hooked {
-            track: Track { run, next_look, ..Track::default() },
-            start,
-            ..Hooked::default()
-        })
     }
 
     pub(super) fn sight(&mut self, sighting: Sighting, context: &mut Context<'_>) {
@@ -215,10 +230,15 @@ impl Lane {
             self.sampled = at;
         }
         if sighting.poll_start != Ticks::ZERO {
+            if sighting.poll_start == self.timed {
+                return;
+            }
             self.separate(sighting.poll_start, at, context);
             self.hook(sighting.poll_start, context);
             let Some(mut hooked) = self.hooked.take() else { return };
-            hooked.facts = sighting.facts.unwrap_or(hooked.facts);
+            if let Some(facts) = sighting.facts {
+                (hooked.facts, hooked.allowing_at) = (facts, sighting.allowed.then_some(at));
+            }
             // A root future that runs a `LocalSet` polls many tasks in one poll of its own.
             if hooked.facts.kind == Kind::Root && hooked.track.run.is_other_task(&sighting) {
                 let (run, between) = (&hooked.track.run, hooked.track.run.last.midway_to(at));
@@ -250,7 +270,8 @@ impl Lane {
         // A sleep between polls counts too, so one is taken for this poll's only when nothing else can be known.
         let slept = slept.filter(|&slept| !slept || hooked.track.was_passed_over);
         hooked.track.run.account.running(Reading { at: timed.end, cpu: timed.cpu }, slept, &context.rules.conditions);
-        (hooked.facts, self.readings) = (timed.facts, [Reading { at: timed.end, cpu: timed.cpu }, self.readings[0]]);
+        (hooked.facts, hooked.allowing_at, self.timed) = (timed.facts, None, timed.start);
+        self.readings = [Reading { at: timed.end, cpu: timed.cpu }, self.readings[0]];
         if hooked.track.outline.runs == 0 {
             self.report(Caught { thread: timed.thread, ..self.caught_by_hooks(&hooked, timed.end) }, context);
         } else {
@@ -446,15 +467,9 @@ impl Lane {
     }
 
     fn follow_hooks(&mut self, view: &View, context: &mut Context<'_>) {
-        // A sample may be of a poll that began after the view was taken.
-        if self.hooked.as_ref().is_some_and(|hooked| {
-            hooked.start > view.poll_start && hooked.start > self.viewed && view.poll_start != Ticks::ZERO
-        }) {
-            return;
-        }
         let (now, was_worker) =
             (context.now, self.worker.is_some_and(|worker| worker.is_multi_thread && worker.is_sure));
-        let hooked = self.hook(view.poll_start, context);
+        let hooked = self.hook(if view.poll_start == self.timed { Ticks::ZERO } else { view.poll_start }, context);
         match view.worker.filter(|worker| worker.is_multi_thread && worker.is_sure) {
             _ if view.is_poll_over => {}
             // A worker publishes nothing during a poll, so if it does, another thread is running it.
@@ -474,6 +489,7 @@ impl Lane {
         let (now, threshold) = (context.now, context.rules.threshold());
         let is_polling = view.polls != std::mem::replace(&mut self.polls, view.polls);
         let mut is_quiet = false;
+        self.drop_untimed(observation.is_last, context);
         if let Some(mut hooked) = self.hooked.take() {
             let caught = |lane: &Lane, hooked: &Hooked| match hooked.track.outline.runs {
                 0 => lane.caught_by_hooks(hooked, now),
@@ -523,7 +539,7 @@ impl Lane {
                 context.rules,
             );
         }
-        let is_active = now - self.active < context.rules.period() * 2 || !self.doubts.is_empty();
+        let is_active = now - self.active < context.rules.period() * 2 || !self.doubts.is_empty() || !self.set_aside.is_empty();
         if is_active || (self.stall.is_some() && !is_quiet) {
             context.wake_by(now + context.rules.period());
         }

@@ -2,6 +2,7 @@
 
 use super::*;
 use crate::capture::{Step, Trace};
+use crate::slot::Facts;
 use pollcatch_report::{Source, Wait, WaitKind};
 
 const MS: u64 = 1000;
@@ -218,6 +219,53 @@ fn long_polls_back_to_back_are_told_apart_without_hooks() {
             "{found:?}"
         );
     }
+}
+
+/// A tracker that has looked at a hooked poll from `START`, and found it asleep.
+fn following(allowed: bool) -> Tracker {
+    let mut tracker = Tracker::new();
+    tracker.set_times(Ticks(10 * MS), Ticks(MS), Ticks(5 * MS));
+    tracker.step(Ticks(START + 6 * MS), viewing(START));
+    let facts = Facts { allowed: Ticks(if allowed { 6 * MS } else { 0 }), ..Facts::default() };
+    let sightings = vec![Sighting { allowed, facts: Some(facts), ..asleep(START, START + 6 * MS) }];
+    tracker.step(Ticks(START + 6 * MS), Observation { sightings, ..Observation::default() });
+    tracker
+}
+
+fn viewing(poll_start: u64) -> Observation {
+    Observation { views: vec![View { poll_start: Ticks(poll_start), ..View::default() }], ..Observation::default() }
+}
+
+fn asleep(poll_start: u64, at: u64) -> Sighting {
+    let seen = Seen::Blocked(Some((trace(1, 7), Wait { kind: WaitKind::Sleep, target: None })));
+    Sighting { at: Ticks(at), poll_start: Ticks(poll_start), seen, ..Sighting::default() }
+}
+
+fn timed(end: u64) -> Vec<Timed> {
+    vec![Timed { start: Ticks(START), end: Ticks(end), ..Timed::default() }]
+}
+
+#[test]
+fn a_poll_keeps_its_stack_when_the_next_is_seen_before_its_end() {
+    let (mut tracker, next) = (following(false), START + 20 * MS);
+    tracker.step(Ticks(next - 1), viewing(START));
+    tracker.step(Ticks(next + 1), Observation { sightings: vec![asleep(next, next + 1)], ..Observation::default() });
+    let caught = tracker.step(Ticks(next + MS), Observation { timed: timed(next), ..viewing(next) }).caught;
+    assert_eq!(caught.iter().map(|poll| time_at(poll, 7)).collect::<Vec<_>>(), [20]);
+}
+
+#[test]
+fn a_poll_that_has_been_timed_is_over_though_its_slot_still_shows_it() {
+    let (mut tracker, end) = (following(false), START + 2000 * MS);
+    let mut caught = tracker.step(Ticks(end + 1), Observation { timed: timed(end), ..viewing(START) }).caught;
+    (1..4).for_each(|round| caught.extend(tracker.step(Ticks(end + round * MS), viewing(0)).caught));
+    assert_eq!(caught.iter().map(|poll| poll.finished).collect::<Vec<_>>(), [true]);
+}
+
+#[test]
+fn an_excuse_lasts_until_a_look_finds_it_over() {
+    let caught = following(true).step(Ticks(START + 1100 * MS), viewing(START)).caught;
+    assert_eq!(caught.iter().map(|poll| millis(poll.excused)).collect::<Vec<_>>(), [1100]);
 }
 
 #[test]
