@@ -1,20 +1,17 @@
 //! The program that `.ci/installed` builds outside the checkout. That script knows the lines that block.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-fn in_root() -> Instant {
+fn in_root() {
     std::thread::sleep(Duration::from_millis(250));
-    Instant::now()
 }
 
-fn in_pollcatch_spawn() -> Instant {
+fn in_pollcatch_spawn() {
     std::thread::sleep(Duration::from_millis(260));
-    Instant::now()
 }
 
-fn in_tokio_spawn() -> Instant {
+fn in_tokio_spawn() {
     std::thread::sleep(Duration::from_millis(270));
-    Instant::now()
 }
 
 #[pollcatch::main]

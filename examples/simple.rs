@@ -3,16 +3,15 @@
 use std::error::Error;
 use std::time::Duration;
 
-fn accidentally_slow(request: u32) {
+fn accidentally_slow() {
     std::thread::sleep(Duration::from_millis(20));
-    println!("served {request} requests");
 }
 
 async fn serve(requests: u32) {
     for request in 1..=requests {
         tokio::task::yield_now().await;
         if request % 50_000 == 0 {
-            accidentally_slow(request);
+            accidentally_slow();
         }
     }
 }

@@ -44,10 +44,8 @@ pub fn this_program(library_dir: &Path) -> Result<Command> {
 }
 
 /// The lines on which the next two functions block.
-pub const PLANTED_LINES: [u32; 2] = [line!() + 5, line!() + 9];
+pub const PLANTED_LINES: [u32; 2] = [line!() + 3, line!() + 7];
 
-/// Inlined, as it would be within a crate. Otherwise its call becomes a jump, and its caller's line is the one given.
-#[inline]
 pub fn planted_sleep(length: Duration) {
     std::thread::sleep(length);
 }

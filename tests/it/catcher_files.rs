@@ -233,9 +233,7 @@ fn ten_million_short_tasks_leave_memory_flat() {
     isolated(|| {
         // The program's tables are read at the first stack, whenever that comes. Its lines are the largest.
         let catcher = Catcher::builder("a.jfr").lines(false).start().unwrap();
-        let mut builder = tokio::runtime::Builder::new_current_thread();
-        pollcatch::instrument(&mut builder);
-        let runtime = builder.build().unwrap();
+        let runtime = instrumented_current_thread();
         let thousands = |count: u32| {
             for _ in 0..count {
                 (0..999).for_each(|_| drop(runtime.spawn(async {})));
@@ -249,5 +247,6 @@ fn ten_million_short_tasks_leave_memory_flat() {
         assert!(grown < 16_000, "{grown} KiB");
         assert_eq!(catcher.counters().polls, if HAS_HOOKS { 10_000_000 } else { 0 });
         catcher.stop().unwrap();
+        assert_none_blamed(&analyse("."));
     });
 }

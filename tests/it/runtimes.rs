@@ -50,9 +50,7 @@ fn instrument_sees_a_first_task_and_keeps_the_programs_own_hooks() {
     static CALLS: AtomicU32 = AtomicU32::new(0);
     isolated(|| {
         let findings = catch(|| {
-            let mut current = Builder::new_current_thread();
-            pollcatch::instrument(&mut current);
-            let runtime = current.build().unwrap();
+            let runtime = instrumented_current_thread();
             runtime.block_on(runtime.spawn(async { planted_sleep(LONG) })).unwrap();
 
             let mut multi = Builder::new_multi_thread();
@@ -74,9 +72,7 @@ fn instrument_sees_a_first_task_and_keeps_the_programs_own_hooks() {
 fn a_runtime_that_never_parks_is_covered_and_its_last_poll_is_not_stuck() {
     isolated(|| {
         let findings = catch(|| {
-            let mut builder = Builder::new_current_thread();
-            pollcatch::instrument(&mut builder);
-            let runtime = builder.build().unwrap();
+            let runtime = instrumented_current_thread();
             runtime.block_on(runtime.spawn(async { planted_sleep(LONG) })).unwrap();
         });
         assert!(only_poll_in(&findings, "planted_sleep").finished && findings.coverage.saw_polls());
@@ -140,7 +136,8 @@ fn a_runtime_that_nothing_watches_is_named_until_it_is() {
 
 #[test]
 fn back_to_back_short_polls_are_a_busy_runtime_and_blame_no_function() {
-    for (flavour, tasks) in [("multi", "1"), ("multi", "5"), ("current", "100"), ("local", "100")] {
+    for (flavour, tasks) in [("multi", "1"), ("multi", "5"), ("current", "100"), ("local", "100"), ("unparked", "100")]
+    {
         isolated_with(&[("FLAVOUR", flavour.as_ref()), ("TASKS", tasks.as_ref())], || {
             let (flavour, tasks) =
                 (std::env::var("FLAVOUR").unwrap(), std::env::var("TASKS").unwrap().parse::<u32>().unwrap());
@@ -151,19 +148,23 @@ fn back_to_back_short_polls_are_a_busy_runtime_and_blame_no_function() {
                 }
             };
             let findings = catch(|| {
-                let runtime = if flavour == "multi" { runtime(1) } else { plain(false) };
-                pollcatch::watch(runtime.handle());
+                let runtime = match &*flavour {
+                    "multi" => runtime(1),
+                    "unparked" => instrumented_current_thread(),
+                    _ => plain(false),
+                };
+                if flavour != "unparked" {
+                    pollcatch::watch(runtime.handle());
+                    runtime.block_on(async { tokio::time::sleep(ms(20)).await });
+                }
                 LocalSet::new().block_on(&runtime, async {
-                    tokio::time::sleep(ms(20)).await;
                     let spawn = |_| if flavour == "local" { spawn_local(task()) } else { tokio::spawn(task()) };
                     for task in (0..tasks).map(spawn).collect::<Vec<_>>() {
                         task.await.unwrap();
                     }
                 });
             });
-            // A worker that keeps losing its core can look held now and then, but not for most of its 800 ms.
-            let blamed = pollcatch_report::causes::rank(&findings.polls, &[]).causes;
-            assert!(blamed.iter().map(|cause| cause.lengths.total).sum::<u64>() < 400_000_000, "{flavour} {tasks}");
+            assert_none_blamed(&findings);
             let summary = pollcatch_report::causes::rank(findings.busy.iter().chain(&findings.polls), &[]);
             // On a loaded machine, the worker may lack a CPU for most of the time instead.
             let is_busy = summary.busy.first().is_some_and(|place| place.key.title().ends_with("planted_spin"));
@@ -216,7 +217,6 @@ fn ten_million_short_polls_blame_no_function() {
             let tasks: Vec<_> = (0..100).map(|_| runtime.spawn(task())).collect();
             tasks.into_iter().for_each(|task| runtime.block_on(task).unwrap());
         });
-        let named: Vec<String> = causes(&findings).into_iter().filter(|cause| cause.starts_with("it::")).collect();
-        assert_eq!(named, [""; 0]);
+        assert_none_blamed(&findings);
     });
 }

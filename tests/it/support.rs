@@ -154,20 +154,34 @@ pub fn sits_in(poll: &Poll, function: &str) -> bool {
     poll.samples.iter().any(|sample| sample.stack.iter().any(|frame| frame.symbol.contains(function)))
 }
 
+/// The poll in a line, for a failure's message.
+pub fn describe(poll: &Poll) -> String {
+    let sample = |sample: &pollcatch_report::PollSample| {
+        let culprit = pollcatch_report::symbols::culprit(&sample.stack, &[]).map(|(_, culprit)| culprit.function);
+        (culprit, sample.wait.as_ref().map(|wait| wait.kind), sample.count, sample.weight_ns)
+    };
+    let Poll { source, duration_ns, cpu_ns, blocked_ns, starved_ns, task_id, .. } = poll;
+    let samples: Vec<_> = poll.samples.iter().map(sample).collect();
+    format!(
+        "{source:?} {duration_ns} ns, cpu {cpu_ns:?}, blocked {blocked_ns:?}, starved {starved_ns}, task {task_id:?}: {samples:?}"
+    )
+}
+
+pub fn at_fault(findings: &Findings) -> Vec<String> {
+    let is_at_fault = |poll: &&Poll| poll.blame().verdict == pollcatch_report::Verdict::AtFault;
+    findings.polls.iter().filter(is_at_fault).map(describe).collect()
+}
+
+#[track_caller]
+pub fn assert_none_blamed(findings: &Findings) {
+    let ranked = pollcatch_report::causes::rank(&findings.polls, &[]).causes;
+    assert!(ranked.iter().all(|cause| !cause.key.has_stack), "{:#?}", at_fault(findings));
+}
+
 /// The one poll with this function in its stack. A busy machine makes other polls long, so tests never count them all.
 #[track_caller]
 pub fn only_poll_in<'a>(findings: &'a Findings, function: &str) -> &'a Poll {
     let polls: Vec<&Poll> = findings.polls.iter().filter(|poll| sits_in(poll, function)).collect();
-    let describe = |poll: &Poll| {
-        let culprit = |stack: &pollcatch_report::Stack| {
-            pollcatch_report::symbols::culprit(stack, &[]).map(|(_, culprit)| culprit.function)
-        };
-        format!(
-            "{} ns: {:?}",
-            poll.duration_ns,
-            poll.blame().stacks().into_iter().map(|(stack, nanos)| (culprit(&stack), nanos)).collect::<Vec<_>>()
-        )
-    };
     assert_eq!(
         polls.len(),
         1,
@@ -225,6 +239,12 @@ pub fn hooked(poll: impl FnOnce()) {
 pub fn runtime(workers: usize) -> tokio::runtime::Runtime {
     let mut builder = tokio::runtime::Builder::new_multi_thread();
     pollcatch::instrument(builder.worker_threads(workers).thread_name("worker").enable_all());
+    builder.build().unwrap()
+}
+
+pub fn instrumented_current_thread() -> tokio::runtime::Runtime {
+    let mut builder = tokio::runtime::Builder::new_current_thread();
+    pollcatch::instrument(&mut builder);
     builder.build().unwrap()
 }
 

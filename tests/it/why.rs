@@ -207,13 +207,13 @@ fn with_too_few_cores_a_real_fault_still_ranks_first() {
         pin_to_one_cpu();
         let findings = catch(|| {
             std::thread::scope(|scope| {
-                scope.spawn(|| short_polls(8, ms(100)));
-                in_task(|| (0..5).for_each(|_| planted_sleep(ms(100))));
+                let crowd = scope.spawn(|| short_polls(8, ms(100)));
+                while !crowd.is_finished() {
+                    in_task(|| (0..5).for_each(|_| planted_sleep(ms(100))));
+                }
             });
         });
-        // If the watchdog gets no CPU either, some polls go unexplained.
-        let first = causes(&findings).into_iter().find(|cause| !cause.starts_with("(no stack)"));
-        assert_eq!(first.unwrap(), "it::support::planted_sleep");
+        assert_eq!(causes(&findings)[0], "it::support::planted_sleep", "{:#?}", at_fault(&findings));
         let summary = rank(&findings.polls, &[]);
         assert_eq!((summary.starvation.kinds.heaviest(), summary.starvation.workers), (Some(Shortage::Cores), 8));
         assert_eq!(findings.coverage.processes.values().next().unwrap().cores, 1);

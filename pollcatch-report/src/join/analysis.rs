@@ -55,6 +55,8 @@ pub struct Analysis {
     options: Options,
     coverage: Coverage,
     origin: Option<Origin>,
+    /// Where the recording's last coverage event left off.
+    next_sequence: Option<u64>,
     timelines: HashMap<(Origin, u64), Timeline>,
     /// At least the number of samples waiting in `timelines`.
     waiting: usize,
@@ -83,7 +85,7 @@ impl Analysis {
     pub fn add_chunk(&mut self, chunk: &Chunk<'_>) -> Result<(), Error> {
         if !chunk.continues_previous() {
             self.coverage.untimed_polls += std::mem::take(&mut self.untimed).len() as u64;
-            (self.origin, self.rate) = (None, RateFit::default());
+            (self.origin, self.next_sequence, self.rate) = (None, None, RateFit::default());
         }
         let mut failure = None;
         self.chunk_start_ns = chunk.start_unix_ns();
@@ -210,7 +212,10 @@ impl Analysis {
             }
             CoverageV2::NAME | CoverageV2::NAME_V1 => {
                 let decode = if event.name == CoverageV2::NAME { CoverageV2::decode } else { CoverageV2::decode_v1 };
-                let report = decode(event.data)?;
+                let mut report = decode(event.data)?;
+                // async-profiler may have dropped a coverage event too, whose records must still be counted.
+                let left_off = self.next_sequence.replace(report.next_sequence);
+                report.first_sequence = report.first_sequence.min(left_off.unwrap_or(u64::MAX));
                 self.origin = Some(Origin::Run(report.run));
                 self.coverage.add_report(report);
                 return Some(());

@@ -36,8 +36,18 @@ pub fn is_polling(stack: &[Arc<Frame>]) -> bool {
             .iter()
             .any(|module| tokio_path(frame, module).is_some())
             || frame.symbol.trim_start_matches('<').starts_with("tokio::task::local")
+                && !frame.symbol.contains("block_on")
     };
     (runs_scheduler(stack) || stack.iter().any(polls)) && !is_parked(stack)
+}
+
+/// Whether the thread is in a scheduler's own code, between polls. Without lines, a poll may be inlined there.
+pub fn is_between_polls(stack: &[Arc<Frame>]) -> bool {
+    let is_tokios = |frame: &&Arc<Frame>| owner(frame, &[]) == Owner::Runtime;
+    let is_scheduler = |frame: &Arc<Frame>| {
+        frame.file.is_some() && tokio_path(frame, "scheduler::").is_some_and(|rest| rest.contains("block_on"))
+    };
+    stack.iter().take_while(is_tokios).any(is_scheduler)
 }
 
 /// Whether the thread is a worker that has nothing to do.

@@ -9,7 +9,8 @@ mod names;
 mod owner;
 
 pub use culprit::{
-    Culprit, culprit, excuses, inside_poll, is_parked, is_polling, is_stripped, passes_through, runs_scheduler,
+    Culprit, culprit, excuses, inside_poll, is_between_polls, is_parked, is_polling, is_stripped, passes_through,
+    runs_scheduler,
 };
 pub use debug_files::{DebugFiles, open_with_debug_file};
 pub use explain::{calls, folded, system_call, waits_in_allocator, with_place};

@@ -80,7 +80,8 @@ pub(crate) struct Hit {
     pub(crate) thread: u32,
     pub(crate) at: Ticks,
     pub(crate) cpu: Duration,
-    /// Its CPU time since its last sample, even if that found the mailbox full.
+    /// Its CPU time since its last sample, even if that found the mailbox full. It is no more than the kernel's ticks
+    /// saw, since a thread that shares its core can run between ticks for a long time, which says nothing of where.
     pub(crate) gap: Duration,
     /// Whether a system call had just returned, and so may have held the signal back. Known only after a long gap.
     pub(crate) follows_call: bool,

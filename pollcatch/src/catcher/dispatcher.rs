@@ -133,9 +133,7 @@ impl Dispatcher {
             return;
         }
         // A runtime that was only presumed to exist has now shown that it does.
-        self.shared
-            .most_workers
-            .fetch_max(u64::from(poll.source == Source::Watched), std::sync::atomic::Ordering::Relaxed);
+        self.shared.most_workers.fetch_max(u64::from(poll.source == Source::Watched), Relaxed);
         if !poll.finished {
             self.stuck.insert(key, poll.start_unix_ns);
         }
@@ -246,11 +244,12 @@ impl Dispatcher {
                 workers::all().into_iter().filter(|runtime| runtime.number == poll.runtime && runtime.is_multi_thread);
             runtimes.for_each(|runtime| runtime.needs_probe.store(true, Relaxed));
         }
+        let unpolled = weight(&|sample| is_outside(sample) || symbols::is_between_polls(&sample.stack));
         poll.samples.retain(|sample| !is_outside(sample));
         match caught.source {
             Source::Busy => !poll.samples.is_empty(),
             _ if !caught.is_unproven => true,
-            _ if has_names => poll.duration_ns.saturating_sub(outside) >= poll.threshold_ns.max(poll.duration_ns / 10),
+            _ if has_names => poll.duration_ns.saturating_sub(unpolled) >= poll.threshold_ns.max(poll.duration_ns / 10),
             // A stripped program that hangs must not look healthy, and one that blocks after `block_on` must not look ill.
             _ => {
                 !poll.finished

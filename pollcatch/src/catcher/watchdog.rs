@@ -270,7 +270,6 @@ impl Watchdog {
                 let Some(trace) = trace else { continue };
                 let seen = match memo.signalled.filter(|_| hit.was_blocked) {
                     Some((_, kind, _)) => Seen::Blocked(Some((trace, Wait { kind, target: None }))),
-                    // A thread that shares its core can run between ticks for a long time, which says nothing of where.
                     None if hit.follows_call => Seen::Sampled { trace, gap: self.rate.ticks(hit.gap) },
                     None => Seen::Sampled { trace, gap: self.rate.ticks(hit.gap).min(self.tracker.sample_gap()) },
                 };

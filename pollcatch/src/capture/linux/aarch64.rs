@@ -48,15 +48,22 @@ fn is_call(instruction: u32) -> bool {
 pub(super) fn call_before(address: u64) -> Option<u64> {
     let at = address.checked_sub(4).filter(|at| at % 4 == 0)?;
     let call = *instructions(&(at..address)).first().filter(|&&instruction| is_call(instruction))?;
-    Some(if call >> 26 == 0b100101 {
-        through_stub(at.wrapping_add_signed(i64::from((call << 6) as i32 >> 4)))
-    } else {
-        0
-    })
+    Some(if call >> 26 == 0b100101 { destination(at, call) } else { 0 })
+}
+
+/// Of a `b` or a `bl`.
+fn destination(at: u64, branch: u32) -> u64 {
+    at.wrapping_add_signed(i64::from((branch << 6) as i32 >> 4))
+}
+
+/// Each place in the function that may be a jump out of it, and where that leads.
+pub(super) fn jumps(function: &Range<u64>) -> Vec<(u64, u64)> {
+    let numbered = (function.start..).step_by(4).zip(instructions(function));
+    numbered.filter(|&(_, branch)| branch >> 26 == 0b000101).map(|(at, branch)| (at, destination(at, branch))).collect()
 }
 
 /// Follows a PLT entry: `adrp x16, PAGE; ldr x17, [x16, OFFSET]`, perhaps after `bti c`.
-fn through_stub(target: u64) -> u64 {
+pub(super) fn through_stub(target: u64) -> u64 {
     let code = instructions(&(target..target.saturating_add(12)));
     match code.strip_prefix(&[0xd503_245f]).unwrap_or(&code) {
         &[page, load, ..] if page & 0x9f00_001f == 0x9000_0010 && load & 0xffc0_03ff == 0xf940_0211 => {

@@ -60,8 +60,8 @@ pub(crate) struct Mailbox {
     /// The top of the thread's stack, or 0.
     stack_top: AtomicU64,
     signalled_asleep: AtomicBool,
-    /// The thread's CPU time at its last sample.
-    sampled_ns: AtomicU64,
+    /// The thread's CPU time at its last sample: exactly, and as the kernel's ticks count it.
+    sampled_ns: [AtomicU64; 2],
 }
 
 /// What the handler needs of a thread that has a mailbox: that, its stack's bounds, and what to tag samples with.
@@ -130,7 +130,7 @@ impl Mailbox {
         // So that the thread-locals which it reads exist before a handler does so.
         tag();
         self.stack_top.store(low + len, Relaxed);
-        self.sampled_ns.store(os::thread_cpu_ns(), Relaxed);
+        self.cpu_since_last(os::thread_cpu_ns());
         RESIDENT.set(Some((self, low, low + len, tag)));
         Timer::new(thread, 0)
     }
@@ -185,10 +185,16 @@ impl Mailbox {
         self.empty(|hit, _, _| visit(hit));
     }
 
+    /// The calling thread's CPU time since the last call, by whichever clock gives less.
+    fn cpu_since_last(&self, cpu_ns: u64) -> Duration {
+        let [exact, ticked] = [(0, cpu_ns), (1, os::read_clock(OWN_TICKED_CLOCK).unwrap_or(cpu_ns))]
+            .map(|(clock, now)| now.saturating_sub(self.sampled_ns[clock].swap(now, Relaxed)));
+        Duration::from_nanos(exact.min(ticked))
+    }
+
     /// Runs in the handler, on the sampled thread. `stack` has the bounds of that thread's stack, or is empty.
     fn post(&self, mut hit: Hit, registers: Registers, stack: std::ops::Range<u64>) {
-        hit.gap =
-            hit.cpu.saturating_sub(Duration::from_nanos(self.sampled_ns.swap(hit.cpu.as_nanos() as u64, Relaxed)));
+        hit.gap = self.cpu_since_last(hit.cpu.as_nanos() as u64);
         let Some(index) = self.letters.iter().position(|letter| letter.claim(EMPTY)) else { return };
         let (mut base, mut len) = (registers.sp.saturating_sub(arch::RED_ZONE), 0);
         if let Some(copy) = self.copy_of(index) {
@@ -244,6 +250,9 @@ unsafe extern "C" fn on_signal(_: c_int, info: *mut libc::siginfo_t, context: *m
     // SAFETY: as above.
     unsafe { *libc::__errno_location() = errno };
 }
+
+/// The calling thread's user and system time, which grow only at a tick that finds it running.
+const OWN_TICKED_CLOCK: libc::clockid_t = (!0 << 3) | 4;
 
 /// The clock of a thread's CPU time, as the kernel numbers it.
 pub(super) fn cpu_clock(thread: u32) -> libc::clockid_t {

@@ -184,6 +184,31 @@ fn a_stack_read_from_outside_is_the_true_one() {
     }
 }
 
+extern "C" fn asleep() {
+    std::thread::sleep(FOR_EVER);
+}
+
+/// What an optimiser makes of a function that only calls another.
+#[unsafe(naked)]
+extern "C" fn ends_in_a_jump() {
+    #[cfg(target_arch = "x86_64")]
+    std::arch::naked_asm!(".cfi_startproc", "jmp {}", ".cfi_endproc", sym asleep);
+    #[cfg(target_arch = "aarch64")]
+    std::arch::naked_asm!(".cfi_startproc", "b {}", ".cfi_endproc", sym asleep);
+}
+
+#[test]
+fn a_saved_context_has_the_function_that_ended_in_a_jump() {
+    let (thread, top) = waiting(|| (ends_in_a_jump(), _ = black_box(0)).1);
+    let (registers, bytes) = true_context(thread, top);
+    let trace = Unwinder::default().unwind(registers, Copied { base: registers.sp, bytes: &bytes }, false);
+    let [inner, outer] = [asleep, ends_in_a_jump].map(|function| {
+        let address = function as *const () as u64;
+        (address - super::modules::load(address).unwrap().bias) as u32
+    });
+    assert!(trace.steps.windows(2).any(|pair| (pair[0].function, pair[1].offset) == (inner, outer)), "{trace:x?}");
+}
+
 #[test]
 fn random_stacks_and_registers_never_crash_or_hang_the_unwinder() {
     let (thread, top) = waiting(WAITS[4].1);

@@ -65,19 +65,50 @@ pub(super) struct Unwinder {
     rows: HashMap<u64, Row, foldhash::fast::FixedState>,
     offsets: HashMap<u64, Range<u64>, foldhash::fast::FixedState>,
     calls: HashMap<u64, Option<u64>, foldhash::fast::FixedState>,
+    /// By a function's module and start, and its caller's frame.
+    jumps: HashMap<(u32, u32, Step), Option<Step>, foldhash::fast::FixedState>,
 }
 
 impl Unwinder {
     /// `after_call` says that the program counter follows a system call, and so may belong to the next line.
     pub(super) fn unwind(&mut self, registers: Registers, stack: Copied<'_>, after_call: bool) -> Trace {
         let generation = modules::generation();
-        if generation != self.generation || self.rows.len() + self.calls.len() > MAX_CACHED {
+        if generation != self.generation || self.rows.len() + self.calls.len() + self.jumps.len() > MAX_CACHED {
             *self = Unwinder { generation, ..Unwinder::default() };
         }
         let mut steps = Vec::with_capacity(64);
         let end = self.walk(registers, true, stack, &mut steps);
         steps.iter_mut().take(after_call.into()).for_each(|step| step.offset = step.offset.saturating_sub(1));
+        for index in (1..steps.len()).rev() {
+            let key = (steps[index - 1].module, steps[index - 1].function, steps[index]);
+            let jump = self.jumps.get(&key).copied().unwrap_or_else(|| {
+                let jump = self.find_jump(steps[index - 1], steps[index]);
+                *self.jumps.entry(key).or_insert(jump)
+            });
+            jump.inspect(|&jump| steps.insert(index, jump));
+        }
         Trace { steps: steps.into(), whole: end == End::Outermost }
+    }
+
+    /// A function whose last act is a call can jump there instead, and so leave no frame. It is the function that the
+    /// caller called, if that is not the callee and has a jump to it.
+    fn find_jump(&mut self, callee: Step, caller: Step) -> Option<Step> {
+        let bias = |step: Step| self.modules.iter().find(|module| module.number == step.module).map(|found| found.bias);
+        let (entry, returns_to) = (
+            bias(callee)?.wrapping_add(callee.function.into()),
+            bias(caller)?.wrapping_add(u64::from(caller.offset) + 1),
+        );
+        let called = arch::call_before(returns_to).filter(|&called| called != entry && called != 0)?;
+        let function = self.row(called).function;
+        // The PLT has one table entry for all of its stubs.
+        let is_stub = function.end - function.start > 16 && arch::through_stub(called) != called;
+        (function.start == called && !is_stub).then_some(())?;
+        let leads_there =
+            |&(_, to): &(u64, u64)| to == entry || !function.contains(&to) && arch::through_stub(to) == entry;
+        let mut jumps = arch::jumps(&function).into_iter().filter(leads_there);
+        // With several jumps to choose from, the function is known but the line is not.
+        let (at, _) = jumps.next()?;
+        Some(self.row(if jumps.next().is_none() { at } else { called }).step)
     }
 
     /// `is_leaf` is false if the program counter is a return address.
@@ -155,7 +186,7 @@ impl Unwinder {
         let address = arch::code_address(address);
         // Most words on a stack are not in any code, and are not worth remembering.
         self.module(address)?;
-        *self.calls.entry(address).or_insert_with(|| arch::call_before(address))
+        *self.calls.entry(address).or_insert_with(|| callee_before(address))
     }
 
     /// The frames from these registers on, if they lead to the thread's outermost frame or out of the copy.
@@ -236,7 +267,7 @@ impl Unwinder {
             (arch::frame_offsets(&function, 0, 0, 0) == (offset..offset + 1)).then_some(())?;
             let sites = arch::call_sites(&function);
             let calling =
-                |wanted: u64| sites.iter().copied().filter(|&site| arch::call_before(site) == Some(wanted)).collect();
+                |wanted: u64| sites.iter().copied().filter(|&site| callee_before(site) == Some(wanted)).collect();
             let calls: Vec<u64> = Some(calling(leaf.function.start))
                 .filter(|calls: &Vec<u64>| !calls.is_empty())
                 .unwrap_or_else(|| calling(0));
@@ -299,6 +330,11 @@ impl Unwinder {
         let row = read_row(module, address, step).unwrap_or(unknown);
         self.rows.entry(address).or_insert(row).clone()
     }
+}
+
+/// What the call that ends at this address reaches, as `arch::call_before` gives it but through the PLT.
+fn callee_before(address: u64) -> Option<u64> {
+    arch::call_before(address).map(arch::through_stub)
 }
 
 fn read_row(module: &Loaded, address: u64, step: Step) -> Option<Row> {

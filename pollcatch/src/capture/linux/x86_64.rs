@@ -43,13 +43,25 @@ pub(super) fn call_before(address: u64) -> Option<u64> {
     let is_indirect = |len: usize| code[7 - len] == 0xff && code[8 - len] & 0x38 == 0x10;
     match code {
         [_, 0xff, 0x15, ..] => Some(word(relative(address, &code[3..])).unwrap_or(0)),
-        [_, _, 0xe8, ..] => Some(through_stub(relative(address, &code[3..]))),
+        [_, _, 0xe8, ..] => Some(relative(address, &code[3..])),
         _ => [2, 3, 4, 6, 7].into_iter().any(is_indirect).then_some(0),
     }
 }
 
+/// Each place in the function that may be a jump out of it, and where that leads.
+pub(super) fn jumps(function: &Range<u64>) -> Vec<(u64, u64)> {
+    let body = copy(function.start, (function.end - function.start).min(1 << 16));
+    let jump = |(index, at): (usize, u64)| match &body[index..] {
+        [0xe9, offset @ ..] => Some((at, relative(at + 5, offset))),
+        [0x0f, 0x80..=0x8f, offset @ ..] => Some((at, relative(at + 6, offset))),
+        [0xff, 0x25, offset @ ..] => Some((at, word(relative(at + 6, offset))?)),
+        _ => None,
+    };
+    (0..body.len()).zip(function.start..).filter_map(jump).collect()
+}
+
 /// Follows a PLT entry.
-fn through_stub(target: u64) -> u64 {
+pub(super) fn through_stub(target: u64) -> u64 {
     let code = copy(target, 12);
     let rest = code.strip_prefix(&[0xf3, 0x0f, 0x1e, 0xfa]).unwrap_or(&code);
     match rest.strip_prefix(&[0xf2]).unwrap_or(rest) {

@@ -5,13 +5,15 @@
 use super::messages::Caught;
 use super::rules::Rules;
 use crate::clock::Ticks;
+use std::collections::VecDeque;
 
 /// A task that only yields is polled this often between two of a multi-thread worker's publications.
 const POLLS_A_STALL: u64 = 31;
 /// This many samples in a row do not fall in one task by chance.
 const CONVINCING_SAMPLES: u32 = 12;
+const RECENT_RUNS: usize = 16;
 
-/// A stall that has ended.
+/// A stall, as far as its runs have ended.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Outline {
     pub(super) length: Ticks,
@@ -19,6 +21,8 @@ pub(super) struct Outline {
     pub(super) is_between_stalls: bool,
     pub(super) runs: u32,
     pub(super) most_samples: u32,
+    /// How many of its runs computed, and their samples.
+    pub(super) sampled: (u32, u32),
     /// Whether a long system call explains its length, so that it says nothing of short polls.
     pub(super) has_long_call: bool,
     /// The task of its last run.
@@ -35,11 +39,26 @@ pub(super) struct Doubts {
     previous: Option<u64>,
     /// A task that has filled two stalls in a row, and so is polled again and again. Then the length of such a stall.
     repeating: Option<(u64, Ticks)>,
+    /// The tasks of the last runs since the worker parked.
+    recent: VecDeque<u64>,
 }
 
 impl Doubts {
     pub(super) fn hold(&mut self, caught: Caught, task: u64, samples: u32) {
         self.held.push((caught, task, samples));
+    }
+
+    /// Notes the task of a run that computed.
+    pub(super) fn note_run(&mut self, task: u64) {
+        self.recent.truncate(RECENT_RUNS - 1);
+        self.recent.push_front(task);
+    }
+
+    /// Whether the task is polled so often that this many samples in a row could fall in it by chance.
+    fn is_chance(&self, task: u64, samples: u32) -> bool {
+        let others = self.recent.iter().filter(|&&recent| recent == task).count().saturating_sub(1);
+        let share = others as f64 / (self.recent.len().max(2) - 1) as f64;
+        samples < CONVINCING_SAMPLES && share.powi(samples.max(2) as i32 - 1) > 1e-4
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -49,8 +68,7 @@ impl Doubts {
     pub(super) fn note(&mut self, now: Ticks, stall: Outline, is_multi_thread: bool, rules: &Rules) {
         let is_long = stall.length >= rules.threshold() / 2 && stall.runs > 0 && !stall.has_long_call;
         if is_long && stall.runs > 1 && stall.most_samples <= 2 {
-            let recent = if now < self.chatter.1 { self.chatter.0 } else { Ticks::ZERO };
-            self.chatter = (stall.length.max(recent * 7 / 8), now + rules.millisecond * 250);
+            self.note_chatter(now, stall.length, rules);
         }
         let is_repeat = is_multi_thread && is_long && stall.is_between_stalls && self.previous == Some(stall.task);
         if is_repeat && stall.length < rules.threshold() * POLLS_A_STALL {
@@ -59,9 +77,24 @@ impl Doubts {
         self.previous = is_long.then_some(stall.task);
     }
 
+    /// Notes a stall that goes on. One whose worker publishes nothing yet may never end.
+    pub(super) fn note_ongoing(&mut self, now: Ticks, stall: Outline, rules: &Rules) {
+        let (runs, samples) = stall.sampled;
+        if runs >= 4 && samples <= runs / 2 * 5 {
+            self.note_chatter(now, stall.length, rules);
+        }
+    }
+
+    fn note_chatter(&mut self, now: Ticks, length: Ticks, rules: &Rules) {
+        let recent = if now < self.chatter.1 { self.chatter.0 } else { Ticks::ZERO };
+        self.chatter =
+            (length.max(recent * 7 / 8), now + (rules.millisecond * 250).max(length * 3).min(rules.millisecond * 2000));
+    }
+
     /// The worker has parked, so what comes next has no bearing on what came before.
     pub(super) fn rest(&mut self) {
         (self.previous, self.repeating) = (None, None);
+        self.recent.clear();
     }
 
     /// Gives up the runs that can be judged, each with whether it was a long poll. `ongoing` is the task that the worker
@@ -81,8 +114,12 @@ impl Doubts {
             let may_repeat = ongoing.is_some_and(|(next, since)| {
                 next == task && since <= caught.end + rules.period() && now - since < rules.threshold() * POLLS_A_STALL
             });
-            if is_chatter || is_repeat || is_final || (now - caught.end >= rules.millisecond * 60 && !may_repeat) {
-                judged.push((caught, !is_chatter && !is_repeat));
+            // Without a CPU of its own, a worker's stalls are long whatever they hold, and evidence comes slowly.
+            let whole = caught.end - caught.start;
+            let is_short = is_chatter || is_repeat || (whole > length * 3 / 2 && self.is_chance(task, samples));
+            let patience = (rules.millisecond * 60).scaled(whole, length).min(rules.millisecond * 2000);
+            if is_short || is_final || (now - caught.end >= patience && !may_repeat) {
+                judged.push((caught, !is_short));
             } else {
                 self.held.push((caught, task, samples));
             }

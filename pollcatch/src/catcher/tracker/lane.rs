@@ -188,6 +188,10 @@ impl Lane {
         outline.has_long_call |= run.longest_call >= context.rules.threshold() / 4;
         (outline.runs, outline.most_samples, outline.task) =
             (outline.runs + 1, outline.most_samples.max(run.samples), run.task);
+        if run.samples > 0 && run.longest_call == Ticks::ZERO {
+            self.doubts.note_run(run.task);
+            outline.sampled = (outline.sampled.0.saturating_add(1), outline.sampled.1.saturating_add(run.samples));
+        }
         caught.into_iter().for_each(|caught| self.judge(caught, &run, context));
     }
 
@@ -197,6 +201,8 @@ impl Lane {
         let run = &stall.track.run;
         let caught = (!run.is_empty()).then(|| self.caught_in_stall(&stall, run.start, from.max(run.start)));
         self.split(&mut stall.track, caught, to, context);
+        let outline = Outline { length: to - stall.first_seen, ..stall.track.outline };
+        self.doubts.note_ongoing(context.now, outline, context.rules);
         self.stall = Some(stall);
     }
 
@@ -539,7 +545,8 @@ impl Lane {
                 context.rules,
             );
         }
-        let is_active = now - self.active < context.rules.period() * 2 || !self.doubts.is_empty() || !self.set_aside.is_empty();
+        let is_active =
+            now - self.active < context.rules.period() * 2 || !self.doubts.is_empty() || !self.set_aside.is_empty();
         if is_active || (self.stall.is_some() && !is_quiet) {
             context.wake_by(now + context.rules.period());
         }

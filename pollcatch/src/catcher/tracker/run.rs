@@ -45,9 +45,9 @@ impl Run {
         self.last - self.first
     }
 
-    /// Whether this was seen in another task.
+    /// Whether this was seen in another task. A sample in none is of a root future, or of the scheduler.
     pub(super) fn is_other_task(&self, sighting: &Sighting) -> bool {
-        self.task != 0 && sighting.task != 0 && self.task != sighting.task
+        self.samples > 0 && matches!(sighting.seen, Seen::Sampled { .. }) && self.task != sighting.task
     }
 
     /// Whether this must be, or very likely is, another poll.
@@ -58,7 +58,7 @@ impl Run {
         let Some(trace) = sighting.seen.trace().filter(|_| !self.account.is_unmoved(sighting.cpu)) else {
             return false;
         };
-        if self.task != 0 && sighting.task != 0 {
+        if self.is_other_task(sighting) || (self.task != 0 && self.task == sighting.task) {
             return self.task != sighting.task;
         }
         // One call on a disk sleeps and wakes many times.
