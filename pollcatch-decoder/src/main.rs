@@ -4,6 +4,7 @@
 
 mod cli;
 mod commands;
+mod destination;
 mod filter;
 mod input;
 mod model;

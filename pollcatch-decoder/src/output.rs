@@ -54,11 +54,6 @@ pub fn save_styled(path: Option<&Path>, write: impl FnOnce(&mut dyn Write) -> io
     save(path, |out| out.write_all(&plain.into_inner()))
 }
 
-/// Whether a file's name says that it is to be a page.
-pub fn is_page(file: &Path) -> bool {
-    file.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("html"))
-}
-
 /// Writes to the file if one is named, and otherwise to standard output.
 pub fn save(path: Option<&Path>, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
     let Some(path) = path.filter(|path| *path != Path::new("-")) else { return print(write) };

@@ -1,6 +1,7 @@
 //! A long poll: the one shape that it has in the `Catcher`, in live reports and in the decoder.
 
 use crate::stack::Stack;
+use crate::tally::Tally;
 use asprof_jfr::ThreadState;
 use std::fmt;
 use std::sync::Arc;
@@ -142,6 +143,20 @@ pub struct Holder {
     pub certain: bool,
 }
 
+impl Holder {
+    /// What to say of a poll for which [`Poll::lacks_holder`] is true.
+    pub const NONE: &str = "no thread seems to hold the lock, so its guard may be held across an `await`";
+
+    /// The words before a holder's name. `rank` is 0 for the likeliest.
+    pub fn introduction(certain: bool, rank: usize) -> &'static str {
+        match (certain, rank) {
+            (true, _) => "held by",
+            (false, 0) => "likely held by",
+            (false, _) => "or by",
+        }
+    }
+}
+
 /// A `tracing` span that a poll was in.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Span {
@@ -237,6 +252,17 @@ impl Poll {
     /// Whether a `Catcher` recorded it.
     pub fn is_caught(&self) -> bool {
         matches!(self.source, Source::Catcher | Source::Watched | Source::Busy)
+    }
+
+    /// What it mostly waited on, if it mostly waited.
+    pub fn wait(&self) -> Option<Wait> {
+        self.samples.iter().map(|sample| (sample.wait.clone(), sample.weight_ns)).collect::<Tally<_>>().heaviest()?
+    }
+
+    /// Whether it still waits for a lock that no thread seems to hold.
+    pub fn lacks_holder(&self) -> bool {
+        let is_lock = || self.wait().is_some_and(|wait| wait.kind == WaitKind::Lock);
+        !self.finished && self.sought_holders && self.holders.is_empty() && is_lock()
     }
 
     /// Weighs async-profiler's samples: each stands for the time until the next, and the first also since the start.

@@ -3,7 +3,7 @@
 use crate::support::*;
 use pollcatch::Catcher;
 use pollcatch_report::causes::rank;
-use pollcatch_report::{Findings, Poll, Shortage, Tally, WaitKind};
+use pollcatch_report::{Findings, Poll, Shortage, WaitKind};
 use std::hint::black_box;
 use std::io::{Read, Write};
 use std::os::fd::AsRawFd;
@@ -11,8 +11,7 @@ use std::sync::{Arc, Barrier, Mutex, RwLock};
 use std::time::Duration;
 
 fn wait_of(poll: &Poll) -> (WaitKind, Option<String>) {
-    let waits = poll.samples.iter().filter_map(|sample| Some((sample.wait.clone()?, sample.weight_ns)));
-    waits.collect::<Tally<_>>().heaviest().map(|wait| (wait.kind, wait.target.as_deref().map(Into::into))).unwrap()
+    poll.wait().map(|wait| (wait.kind, wait.target.as_deref().map(Into::into))).unwrap()
 }
 
 fn later(act: impl FnOnce() + Send + 'static) {
@@ -59,8 +58,12 @@ fn a_full_stdout_is_named() {
         let (mut pipe, pipe_end) = std::io::pipe().unwrap();
         // SAFETY: both descriptors are open, and nothing else of this process writes to stdout.
         unsafe { libc::dup2(pipe_end.as_raw_fd(), 1) };
-        later(move || _ = std::io::copy(&mut pipe, &mut std::io::sink()));
-        let findings = catch(|| hooked(|| std::io::stdout().write_all(&vec![b'\n'; 1 << 20]).unwrap()));
+        let findings = catch(|| {
+            hooked(|| {
+                later(move || _ = std::io::copy(&mut pipe, &mut std::io::sink()));
+                std::io::stdout().write_all(&vec![b'\n'; 1 << 20]).unwrap();
+            });
+        });
         assert_eq!(wait_of(&findings.polls[0]), (WaitKind::Pipe, Some("stdout".into())));
     });
 }
@@ -145,13 +148,14 @@ fn the_holder_of_each_kind_of_lock_is_named_and_no_bystander() {
 fn a_hang_shows_every_stuck_thread_and_a_guard_that_no_thread_holds() {
     isolated(|| {
         let (a, b, both) = (Arc::new(Mutex::new(())), Arc::new(Mutex::new(())), Arc::new(Barrier::new(2)));
+        // Made first, so that it cannot get the address of something that another thread has freed.
+        let abandoned = Arc::new(Mutex::new(()));
         let findings = catch(|| {
             for (first, second) in [(a.clone(), b.clone()), (b, a)] {
                 let both = Arc::clone(&both);
                 std::thread::spawn(move || hooked(|| drop((first.lock(), both.wait(), second.lock()))));
             }
             std::thread::sleep(ms(100));
-            let abandoned = Arc::new(Mutex::new(()));
             std::thread::scope(|scope| _ = scope.spawn(|| std::mem::forget(abandoned.lock())));
             std::thread::spawn(move || hooked(|| drop(abandoned.lock())));
             eventually("three stuck polls", || pollcatch::counters().unwrap().stuck == 3);

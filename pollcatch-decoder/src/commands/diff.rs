@@ -1,10 +1,11 @@
 //! `diff`: what has changed between two recordings.
 
+use crate::destination::Destination;
 use crate::filter::Filter;
 use crate::model::{Diff, Side};
 use crate::polls::Reading;
 use crate::sources::Inputs;
-use crate::{output, page, terminal};
+use crate::{page, terminal};
 use anyhow::{Result, ensure};
 use pollcatch_report::Options;
 use pollcatch_report::causes::Ranking;
@@ -16,15 +17,8 @@ pub struct Arguments {
     old: PathBuf,
     /// The recording from after
     new: PathBuf,
-    /// Print one JSON object
-    #[arg(long, conflicts_with = "html")]
-    json: bool,
-    /// Write one self-contained page; the default for a file named *.html
-    #[arg(long)]
-    html: bool,
-    /// Write to this file instead of standard output
-    #[arg(short, long, value_name = "FILE")]
-    output: Option<PathBuf>,
+    #[command(flatten)]
+    destination: Destination,
     /// Count this crate as the program's own; may be repeated
     #[arg(long, value_name = "CRATE")]
     own: Vec<String>,
@@ -40,7 +34,7 @@ pub fn side(inputs: &Inputs, filter: &Filter, mut ranking: Ranking) -> Result<Si
     Ok(Side { reading, summary: ranking.finish() })
 }
 
-pub fn run(Arguments { old, new, json, html, output: file, own, debug }: Arguments) -> Result<()> {
+pub fn run(Arguments { old, new, destination, own, debug }: Arguments) -> Result<()> {
     let read = |path: &PathBuf| {
         let side = side(&Inputs::one(path, &debug), &Filter::default(), Ranking::new(&own))?;
         ensure!(
@@ -50,12 +44,6 @@ pub fn run(Arguments { old, new, json, html, output: file, own, debug }: Argumen
         );
         Ok(side)
     };
-    let (diff, file) = (Diff::new(&read(&old)?, &read(&new)?, &own), file.as_deref());
-    if json {
-        output::save(file, |out| output::json_line(out, &diff))
-    } else if html || file.is_some_and(output::is_page) {
-        output::save(file, |out| page::write_diff(out, &diff))
-    } else {
-        output::save_styled(file, |out| terminal::write_diff(out, &diff))
-    }
+    let diff = Diff::new(&read(&old)?, &read(&new)?, &own);
+    destination.write(&diff, |out| page::write_diff(out, &diff), |out| terminal::write_diff(out, &diff))
 }

@@ -99,7 +99,6 @@ fn write_entry(out: &mut dyn Write, poll: &Poll, is_poll: bool, depth: usize, pl
     writeln!(out, "poll of {}us", poll.duration_ns / 1000)?;
     let from_catcher = poll.is_caught();
     let stack = poll.stack();
-    let waits = poll.samples.iter().map(|sample| (sample.wait.clone(), sample.weight_ns));
     let details = [
         (!poll.finished).then(|| "unfinished, so at least that long".into()),
         poll.least_ns.filter(|_| poll.finished).map(|least| format!("estimated, and at least {}", Nanos(least))),
@@ -109,7 +108,7 @@ fn write_entry(out: &mut dyn Write, poll: &Poll, is_poll: bool, depth: usize, pl
         poll.task_id.map(|id| format!("task {id}")),
         poll.label.as_ref().map(|label| format!("labelled {label}")),
         poll.spawned_at.as_ref().map(|location| format!("spawned at {location}")),
-        waits.collect::<pollcatch_report::Tally<_>>().heaviest().flatten().map(|wait| format!("waited {wait}")),
+        poll.wait().map(|wait| format!("waited {wait}")),
         (!poll.spans.is_empty()).then(|| format!("during {}", SpanJson::describe(&poll.spans))),
         stack.is_none().then(|| "no stack".into()),
     ];

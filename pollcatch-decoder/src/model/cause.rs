@@ -48,15 +48,9 @@ impl HolderJson {
         }
     }
 
-    /// `is_first` if it is the likeliest.
-    pub fn describe(&self, is_first: bool) -> String {
-        let how = if self.certain {
-            "held by"
-        } else if is_first {
-            "likely held by"
-        } else {
-            "or by"
-        };
+    /// `rank` is 0 for the likeliest.
+    pub fn describe(&self, rank: usize) -> String {
+        let how = Holder::introduction(self.certain, rank);
         let place = self.file.as_ref().zip(self.line).map(|(file, line)| format!("  {}:{line}", short_path(file)));
         let function = self.function.as_deref().unwrap_or("unnamed code");
         format!("{how} {function}{}, on thread {}", place.unwrap_or_default(), self.thread_name)
@@ -232,7 +226,7 @@ impl CauseJson {
         {
             lines.push(format!("waited {wait}, among others"));
         }
-        lines.extend(self.holders.iter().enumerate().map(|(rank, holder)| holder.describe(rank == 0)));
+        lines.extend(self.holders.iter().enumerate().map(|(rank, holder)| holder.describe(rank)));
         let places = shares(&cause.lines, |(file, line)| format!("at {}:{line}", short_path(file)));
         let calls = shares(&cause.calls, |called| format!("in {}", called.as_deref().unwrap_or("its own code")));
         lines.extend([places, calls].into_iter().find(|shares| shares.len() > 1).map(|shares| shares.join(", ")));

@@ -5,7 +5,7 @@ use crate::output;
 use crate::polls::Reading;
 use pollcatch_report::causes::{Cause, DEBUG_SETTING, Places, Starvation, Summary};
 use pollcatch_report::text::{Nanos, counted};
-use pollcatch_report::{Coverage, Poll, Shortage, Tally, WaitKind, sum, symbols};
+use pollcatch_report::{Coverage, Holder, Poll, Shortage, sum, symbols};
 use serde::Serialize;
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -154,19 +154,10 @@ fn stuck(poll: &Poll, places: &mut Places) -> Stuck {
         let lines = symbols::folded(&stack, places.index(&stack), &places.own);
         text.extend(lines.into_iter().filter(|line| !line.starts_with("from (")));
     }
-    let wait = poll
-        .samples
-        .iter()
-        .map(|sample| (sample.wait.clone(), sample.weight_ns))
-        .collect::<Tally<_>>()
-        .heaviest()
-        .flatten();
-    text.extend(wait.iter().map(|wait| format!("waits {wait}")));
+    text.extend(poll.wait().map(|wait| format!("waits {wait}")));
     let holders: Vec<HolderJson> = poll.holders.iter().map(|holder| HolderJson::of(holder, places)).collect();
-    text.extend(holders.iter().enumerate().map(|(rank, holder)| holder.describe(rank == 0)));
-    if poll.sought_holders && holders.is_empty() && wait.is_some_and(|wait| wait.kind == WaitKind::Lock) {
-        text.push("no thread seems to hold the lock, so its guard may be held across an `await`".into());
-    }
+    text.extend(holders.iter().enumerate().map(|(rank, holder)| holder.describe(rank)));
+    text.extend(poll.lacks_holder().then(|| Holder::NONE.into()));
     let (process_id, thread_id, thread_name) = (poll.process_id, poll.thread_id, poll.thread_name.clone());
     Stuck { process_id, thread_id, thread_name, duration_ns: poll.duration_ns, holders, text }
 }

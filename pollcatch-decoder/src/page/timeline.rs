@@ -81,16 +81,9 @@ impl<K: Eq + Hash, V> Table<K, V> {
 }
 
 fn facts(poll: &Poll, verdict: Verdict) -> String {
-    let wait = poll
-        .samples
-        .iter()
-        .map(|sample| (sample.wait.clone(), sample.weight_ns))
-        .collect::<Tally<_>>()
-        .heaviest()
-        .flatten();
     let facts = [
         Some(if verdict == Verdict::Starved { poll.shortage.to_string() } else { poll.activity.to_string() }),
-        wait.filter(|_| verdict != Verdict::Starved).map(|wait| format!("waited {wait}")),
+        poll.wait().filter(|_| verdict != Verdict::Starved).map(|wait| format!("waited {wait}")),
         poll.least_ns.map(|least| format!("the length is an estimate, and at least {}", Nanos(least))),
         poll.label.as_ref().map(|label| format!("labelled {label}")),
         poll.spawned_at.as_ref().map(|location| format!("spawned at {}", short_path(location))),
@@ -164,7 +157,7 @@ impl Timeline {
                 .holders
                 .iter()
                 .enumerate()
-                .map(|(rank, holder)| HolderJson::of(holder, &mut places).describe(rank == 0));
+                .map(|(rank, holder)| HolderJson::of(holder, &mut places).describe(rank));
             let text = holders.fold(poll.facts, |facts, holder| facts + "\n" + &holder);
             let name = format!("{} {}", poll.thread.2.as_deref().unwrap_or("thread"), poll.thread.1);
             let (thread, start_ms) = (

@@ -93,7 +93,7 @@ impl Cause {
         }
 
         if part.shares.iter().any(|(sample, _)| sample.wait.as_ref().is_some_and(|wait| wait.kind == WaitKind::Lock)) {
-            self.unheld += u64::from(!poll.finished && poll.sought_holders && poll.holders.is_empty());
+            self.unheld += u64::from(poll.lacks_holder());
             for (rank, holder) in poll.holders.iter().enumerate() {
                 let frame = places.frame(&holder.stack);
                 let (function, line) = (frame.as_deref().map(symbols::name), frame.as_deref().and_then(line_of));

@@ -4,7 +4,7 @@ use crate::Activity;
 use crate::clock::Ticks;
 use pollcatch_report::causes::{Key, Places};
 use pollcatch_report::text::{Nanos, printable};
-use pollcatch_report::{Blame, Frame, Poll, Source, Stack, Tally, Verdict, Wait, symbols};
+use pollcatch_report::{Blame, Frame, Holder, Poll, Source, Stack, Tally, Verdict, Wait, symbols};
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
@@ -152,7 +152,7 @@ impl LongPoll {
 
     /// Who held the lock that it waited for, the likeliest first. Each names a function, its line and its thread.
     pub fn holders(&self) -> Vec<String> {
-        let describe = |holder: &pollcatch_report::Holder| {
+        let describe = |holder: &Holder| {
             let frame =
                 symbols::culprit(&holder.stack, &[]).map(|(index, _)| symbols::with_place(&holder.stack[index]));
             format!("{}, on thread {}", frame.as_deref().unwrap_or("unnamed code"), holder.thread_name)
@@ -201,19 +201,10 @@ impl fmt::Display for LongPoll {
             None => vec!["no stack was had".into()],
         };
         lines.extend(self.wait.iter().map(|wait| format!("waited {wait}")));
-        for (index, (holder, text)) in self.poll.holders.iter().zip(self.holders()).enumerate() {
-            let how = if holder.certain {
-                "held by"
-            } else if index == 0 {
-                "likely held by"
-            } else {
-                "or by"
-            };
-            lines.push(format!("{how} {text}"));
+        for (rank, (holder, text)) in self.poll.holders.iter().zip(self.holders()).enumerate() {
+            lines.push(format!("{} {text}", Holder::introduction(holder.certain, rank)));
         }
-        if !self.poll.finished && self.poll.sought_holders && self.poll.holders.is_empty() {
-            lines.push("no thread seems to hold the lock, so its guard may be held across an `await`".into());
-        }
+        lines.extend(self.poll.lacks_holder().then(|| Holder::NONE.into()));
         lines.extend((!self.poll.spans.is_empty()).then(|| format!("during {}", self.spans().join(", in "))));
         lines.iter().try_for_each(|line| write!(f, "\n    {}", printable(line)))
     }

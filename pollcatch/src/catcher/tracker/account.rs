@@ -96,6 +96,8 @@ pub(super) struct Account {
     observed: Division,
     /// The part of `starved` that lies between two running moments with work in between, and so may hide short sleeps.
     doubtful: Ticks,
+    /// Time off the CPU before the first reading, of which nothing more is known.
+    unexplained: Ticks,
     waits: u32,
     pub(super) entries: Entries,
 }
@@ -165,6 +167,8 @@ impl Account {
             self.doubtful += if cpu > Ticks::ZERO { rest } else { Ticks::ZERO };
         } else if slept == Some(true) {
             observed.blocked += rest;
+        } else {
+            self.unexplained += rest;
         }
     }
 
@@ -174,9 +178,15 @@ impl Account {
         if self.waits >= 3 && seen.blocked > self.doubtful / 2 {
             (seen.blocked, seen.starved) = (seen.blocked + self.doubtful, seen.starved - self.doubtful);
         }
+        let is_known = seen.total() > length / 5;
+        // That time is like the other time off the CPU, unless it may well lie before the poll.
+        if self.is_start_exact || seen.starved > seen.cpu {
+            let blocked = self.unexplained.scaled(seen.blocked, seen.blocked + seen.starved);
+            (seen.blocked, seen.starved) = (seen.blocked + blocked, seen.starved + (self.unexplained - blocked));
+        }
         let scale = |part: Ticks| length.scaled(part, seen.total());
         let [cpu, blocked, starved, paused] = [seen.cpu, seen.blocked, seen.starved, seen.paused].map(scale);
-        (seen.total() > length / 5).then_some(Division { cpu, blocked, starved, paused })
+        is_known.then_some(Division { cpu, blocked, starved, paused })
     }
 
     /// The entries, with weights that add up to the poll's own time. Time in no stack gets an entry without one.

@@ -269,6 +269,16 @@ fn an_excuse_lasts_until_a_look_finds_it_over() {
 }
 
 #[test]
+fn a_poll_that_is_first_seen_late_is_given_no_more_cpu_time_than_it_had() {
+    let mut tracker = Tracker::new();
+    tracker.set_times(Ticks(10 * MS), Ticks(MS), Ticks(5 * MS));
+    let sightings = vec![Sighting { seen: Seen::Running, cpu: Ticks(4 * MS), ..asleep(START, START + 70 * MS) }];
+    let timed = vec![Timed { cpu: Ticks(5 * MS), ..timed(START + 100 * MS)[0] }];
+    let caught = tracker.step(Ticks(START + 101 * MS), Observation { sightings, timed, ..viewing(0) }).caught;
+    assert_eq!(caught[0].division.map(|division| [division.cpu, division.starved].map(millis)), Some([5, 95]));
+}
+
+#[test]
 fn an_idle_runtime_needs_no_rounds() {
     for setting in BOTH {
         let (found, rounds) =
