@@ -6,6 +6,8 @@
 use anyhow::{Result, ensure};
 use benchmarks::{PLANTED_LINES, instrumented, median, ms, planted_sleep, planted_spin, sits_at};
 use pollcatch::FutureExt;
+use pollcatch_report::Stack;
+use pollcatch_report::symbols::{culprit, with_place};
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -128,9 +130,19 @@ fn main() -> Result<()> {
                 poll.thread_id == truth.thread
                     && (poll.start_unix_ns..poll.end_unix_ns()).contains(&truth.middle_unix_ns)
             };
-            if let [poll] = polls.iter().filter(is_it).collect::<Vec<_>>()[..] {
-                right += usize::from(sits_at(poll, KINDS[truth.kind], LINES[truth.kind]));
-                errors.push((poll.duration_ns as f64 / truth.length.as_nanos() as f64 - 1.0).abs() * 100.0);
+            let (kind, length) = (KINDS[truth.kind], truth.length);
+            let [poll] = polls.iter().filter(is_it).collect::<Vec<_>>()[..] else {
+                eprintln!("  {kind} of {length:.1?} is not listed once");
+                continue;
+            };
+            errors.push((poll.duration_ns as f64 / length.as_nanos() as f64 - 1.0).abs() * 100.0);
+            if sits_at(poll, kind, LINES[truth.kind]) {
+                right += 1;
+            } else {
+                let place =
+                    |(stack, nanos): (Stack, u64)| (culprit(&stack, &[]).map(|(at, _)| with_place(&stack[at])), nanos);
+                let found: Vec<_> = poll.blame().stacks().into_iter().map(place).collect();
+                eprintln!("  {kind} of {length:.1?} lacks its line, and has {found:?}");
             }
         }
         ensure!(!errors.is_empty(), "nothing was listed");

@@ -18,7 +18,9 @@ async fn block(cause: usize, polls: u64) {
             2 => render_invoice(),
             _ => send_mail(),
         }
+        // The timer spreads the tasks over the workers. It may be due at once, so it does not always end the poll.
         tokio::time::sleep(ms(0)).await;
+        tokio::task::yield_now().await;
     }
 }
 

@@ -3,7 +3,7 @@
 use crate::output;
 use pollcatch_report::causes::{Cause, Places, advice};
 use pollcatch_report::text::{Nanos, counted, prefix, short_path};
-use pollcatch_report::{Holder, Span, Tally, sum, symbols};
+use pollcatch_report::{Holder, Span, Tally, scale, sum, symbols};
 use serde::Serialize;
 use std::collections::BTreeMap;
 use std::hash::Hash;
@@ -214,11 +214,12 @@ impl CauseJson {
                 counted(self.unfinished, "poll")
             ));
         }
-        let waits = cause.waits.ranked();
-        let waits: Vec<_> = waits.iter().filter(|&&(_, nanos)| percent(nanos, self.total_ns) >= 10.0).take(3).collect();
+        // In a storm only some of its polls have samples.
+        let (waits, sampled) = (cause.waits.ranked(), cause.sampled_ns);
+        let waits: Vec<_> = waits.iter().filter(|&&(_, nanos)| percent(nanos, sampled) >= 10.0).take(3).collect();
         lines.extend(waits.iter().map(|(wait, nanos)| match waits.len() {
             1 => format!("waited {wait}"),
-            _ => format!("waited {} {wait}", Nanos(*nanos)),
+            _ => format!("waited {} {wait}", Nanos(scale(self.total_ns, *nanos, sampled))),
         }));
         // Many paths or peers, none of which took much by itself.
         if let Some((wait, _)) =

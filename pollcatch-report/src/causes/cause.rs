@@ -23,8 +23,9 @@ pub struct Cause {
     pub unfinished: u64,
     /// How many of the lengths are estimates, because the poll was found without hooks.
     pub watched: u64,
-    /// How many samples it rests on.
+    /// How many samples it rests on, and the time that they stand for.
     pub samples: u64,
+    pub sampled_ns: u64,
     pub activities: Tally<Activity>,
     pub labels: Tally<Arc<str>>,
     pub spawned_at: Tally<Arc<str>>,
@@ -62,6 +63,7 @@ impl Cause {
 
         // A sample with a wait comes from our own capture, which tells blocked time from computing exactly.
         let sampled = sum(part.shares.iter().map(|&(_, nanos)| nanos));
+        self.sampled_ns = self.sampled_ns.saturating_add(sampled);
         let is_blocked = |&&(sample, _): &&(&crate::PollSample, u64)| sample.state == Some(ThreadState::Sleeping);
         let has_address = |&(sample, _): &(&crate::PollSample, u64)| {
             sample.wait.is_some() || sample.stack.iter().any(|frame| frame.address.is_some())

@@ -366,7 +366,7 @@ impl Analysis {
         let is_settled =
             |entry: &Entry| entry.poll.finished && (entry.record.is_some() || entry.poll.end_unix_ns() < chunk_start);
         for timeline in timelines.values_mut() {
-            timeline.take(is_settled).into_iter().filter_map(|entry| self.conclude(entry)).for_each(|mut poll| {
+            timeline.take(is_settled).filter_map(|entry| self.conclude(entry)).for_each(|mut poll| {
                 poll.settle();
                 visit(poll);
             });
@@ -387,7 +387,7 @@ impl Analysis {
         let loose_samples = loose_samples.into_iter().map(|(_, sample)| sample).collect();
         let entries =
             std::mem::take(&mut self.timelines).into_values().flat_map(|timeline| timeline.polls.into_values());
-        let entries: Vec<Entry> = entries.chain(std::mem::take(&mut self.busy)).collect();
+        let entries: Vec<Entry> = entries.map(|entry| *entry).chain(std::mem::take(&mut self.busy)).collect();
         let all = entries.into_iter().filter_map(|entry| self.conclude(entry));
         let (busy, polls) = all.partition(|poll: &Poll| poll.source == Source::Busy);
         self.coverage.names_missing = self.names.missing;

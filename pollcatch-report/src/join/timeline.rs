@@ -21,8 +21,8 @@ pub(crate) struct Entry {
 /// One thread of one process. Its polls do not overlap.
 #[derive(Debug, Default)]
 pub(crate) struct Timeline {
-    /// By start.
-    pub(crate) polls: BTreeMap<i64, Entry>,
+    /// By start. Boxed, since a tree's nodes are half empty.
+    pub(crate) polls: BTreeMap<i64, Box<Entry>>,
     /// A `Catcher` may record a poll several times. This maps its start in the payload to its key in `polls`.
     starts: HashMap<u64, i64>,
     /// The starts of polls that were stuck, have ended and were taken. Their earlier records may still come.
@@ -53,7 +53,7 @@ impl Timeline {
     /// Adds a poll, unless another source has told of it already.
     pub(crate) fn add(&mut self, poll: Poll) {
         if self.poll_at(poll.start_unix_ns.saturating_add_unsigned(poll.duration_ns / 2)).is_none() {
-            self.polls.insert(poll.start_unix_ns, Entry { poll, record: None });
+            self.polls.insert(poll.start_unix_ns, Entry { poll, record: None }.into());
         }
     }
 
@@ -66,20 +66,20 @@ impl Timeline {
         let known = self.polls.entry(start).or_default();
         if (poll.finished, poll.duration_ns) >= (known.poll.finished, known.poll.duration_ns) {
             let samples = std::mem::take(&mut known.poll.samples);
-            *known = Entry { poll: Poll { start_unix_ns: start, samples, ..poll }, record };
+            **known = Entry { poll: Poll { start_unix_ns: start, samples, ..poll }, record };
         }
     }
 
     /// Removes the polls that are `settled`.
-    pub(crate) fn take(&mut self, settled: impl Fn(&Entry) -> bool) -> Vec<Entry> {
-        let (taken, kept): (BTreeMap<i64, Entry>, _) =
+    pub(crate) fn take(&mut self, settled: impl Fn(&Entry) -> bool) -> impl Iterator<Item = Entry> {
+        let (taken, kept): (BTreeMap<i64, Box<Entry>>, _) =
             std::mem::take(&mut self.polls).into_iter().partition(|(_, entry)| settled(entry));
         self.polls = kept;
         for (payload_start, start) in self.starts.extract_if(|_, start| taken.contains_key(start)) {
             let poll = &taken[&start].poll;
             self.taken.extend((poll.was_stuck || poll.duration_ns >= 1_000_000_000).then_some(payload_start));
         }
-        taken.into_values().collect()
+        taken.into_values().map(|entry| *entry)
     }
 
     pub(crate) fn is_empty(&self) -> bool {

@@ -92,7 +92,7 @@ impl Shared {
     pub(super) fn sample_gap(&self) -> Duration {
         let (threshold, tick) = (self.threshold(), capture::sampling::tick());
         match (threshold / 2).min(Duration::from_millis(5)).max((threshold / 8).min(Duration::from_millis(100))) {
-            gap if gap + tick > threshold => gap.min(tick / 2),
+            gap if gap + tick > threshold => gap.min(threshold.saturating_sub(tick).max(tick / 8)),
             gap => gap,
         }
     }

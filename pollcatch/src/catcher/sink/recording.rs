@@ -33,7 +33,7 @@ const LONGEST_QUIET: Duration = Duration::from_secs(3600);
 /// How often the file is looked at while much is written to it, and otherwise.
 const CHECK_GAPS: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(1)];
 /// Bounds the memory that reading a chunk takes.
-const MAX_CHUNK_LEN: u64 = 2 << 20;
+const MAX_CHUNK_LEN: u64 = 1 << 20;
 /// The most polls that wait for this thread, and the most that are kept to be written again after a failure.
 const MAX_QUEUED: u64 = 1 << 16;
 const MAX_KEPT: usize = 1024;

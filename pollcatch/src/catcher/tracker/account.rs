@@ -79,6 +79,8 @@ impl Division {
 /// What every account needs to know.
 pub(super) struct Conditions {
     pub(super) threshold: Ticks,
+    /// The CPU time between a running thread's samples.
+    pub(super) sample_gap: Ticks,
     /// The last time for which the whole process stood still.
     pub(super) pause: Range<Ticks>,
 }
@@ -93,6 +95,8 @@ pub(super) struct Account {
     /// The last reading since, and the entry of the wait that the thread was in then.
     last: Option<(Reading, Option<usize>)>,
     last_sample: Ticks,
+    /// That sample's entry, and the most of the time after it that it can stand for.
+    reach: Option<(usize, Ticks)>,
     observed: Division,
     /// The part of `starved` that lies between two running moments with work in between, and so may hide short sleeps.
     doubtful: Ticks,
@@ -117,11 +121,17 @@ impl Account {
         self.last.and_then(|(last, wait)| wait.map(|_| last.cpu))
     }
 
-    /// A timer's sample. It stands for `gap`, the CPU time since the last one, because a signal waits for a long system
-    /// call to return.
+    /// A timer's sample, `gap` of CPU time after the last. The two share an ordinary gap. The rest of a longer one is
+    /// this sample's, because a signal waits for a long system call to return.
     pub(super) fn sampled(&mut self, now: Reading, gap: Ticks, entry: Entry, conditions: &Conditions) {
-        let weight = gap.min(now.at - std::mem::replace(&mut self.last_sample, now.at));
-        self.entries.add(Entry { weight: weight.max(Ticks(1)), ..entry }, self.last.and_then(|(_, wait)| wait));
+        let mut weight = gap.min(now.at - std::mem::replace(&mut self.last_sample, now.at));
+        if let Some((earlier, reach)) = self.reach {
+            self.entries.0[earlier].weight += weight.min(reach) / 2;
+            weight = weight - weight.min(reach) / 2;
+        }
+        let index =
+            self.entries.add(Entry { weight: weight.max(Ticks(1)), ..entry }, self.last.and_then(|(_, wait)| wait));
+        self.reach = Some((index, conditions.sample_gap));
         self.advance(now, None, None, conditions);
     }
 
@@ -192,7 +202,14 @@ impl Account {
     /// The entries, with weights that add up to the poll's own time. Time in no stack gets an entry without one.
     pub(super) fn weighed(&self, length: Ticks) -> Vec<Entry> {
         let mut entries = self.entries.0.clone();
-        let Some(division) = self.division(length) else { return entries };
+        if let Some(((index, reach), (last, None))) = self.reach.zip(self.last) {
+            entries[index].weight += reach.min(last.at - self.last_sample);
+        }
+        let Some(division) = self.division(length) else {
+            // A chance sample of its few running moments says nothing of where the time went.
+            entries.retain(|entry| entry.wait.is_some() || self.unexplained < length / 2);
+            return entries;
+        };
         for (is_blocked, time) in [(false, division.cpu), (true, division.blocked)] {
             let mut alike: Vec<&mut Entry> =
                 entries.iter_mut().filter(|entry| entry.wait.is_some() == is_blocked).collect();

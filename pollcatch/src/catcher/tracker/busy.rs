@@ -54,14 +54,11 @@ impl Busy {
         is_over: bool,
         rules: &Rules,
     ) {
-        let (whole, was_busy) = (now - stretch.since, stretch.sampled > Ticks::ZERO);
-        let length = whole - stretch.accounted;
+        let whole = now - stretch.since;
         // If the samples come to much less, the worker lacked a CPU, or is in a poll that has yet to be judged.
-        if !was_busy
-            || length < rules.busy_after()
-            || stretch.sampled < length / 2
-            || (!is_over && length < rules.busy_after() * 8)
-        {
+        let length = Some(whole - stretch.accounted).filter(|&rest| stretch.sampled >= rest / 2);
+        let length = length.unwrap_or(stretch.sampled);
+        if length < rules.busy_after() * if is_over { 1 } else { 8 } {
             return;
         }
         if self.sums.is_empty() {
@@ -73,7 +70,7 @@ impl Busy {
         let sum = self.sums.entry(runtime).or_default();
         (sum.thread, sum.total, sum.longest) = (thread, sum.total + length, sum.longest.max(whole));
         std::mem::take(&mut stretch.entries.0).into_iter().for_each(|entry| _ = sum.entries.add(entry, None));
-        (stretch.accounted, stretch.sampled) = (whole, Ticks::ZERO);
+        (stretch.accounted, stretch.sampled) = (stretch.accounted + length, Ticks::ZERO);
     }
 
     pub(super) fn due(&self) -> Option<Ticks> {

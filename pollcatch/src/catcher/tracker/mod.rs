@@ -36,7 +36,7 @@ impl Tracker {
 
     /// `sample_gap` is the CPU time between a running thread's samples.
     pub(super) fn set_times(&mut self, threshold: Ticks, millisecond: Ticks, sample_gap: Ticks) {
-        (self.rules.conditions.threshold, self.rules.millisecond, self.rules.sample_gap) =
+        (self.rules.conditions.threshold, self.rules.millisecond, self.rules.conditions.sample_gap) =
             (threshold, millisecond, sample_gap);
     }
 
@@ -45,7 +45,7 @@ impl Tracker {
     }
 
     pub(super) fn sample_gap(&self) -> Ticks {
-        self.rules.sample_gap
+        self.rules.conditions.sample_gap
     }
 
     /// The longest sleep that misses nothing, for a thread that cannot wake the watchdog.
@@ -77,26 +77,22 @@ impl Tracker {
         for (slot, lane) in self.lanes.iter_mut().enumerate() {
             let mut later = Vec::new();
             while let Some(sighting) = sightings.next_if(|sighting| sighting.slot == slot) {
-                while let Some(timed) = timed.next_if(|timed| {
-                    timed.slot == slot && timed.end < sighting.at && timed.start != sighting.poll_start
-                }) {
+                while let Some(timed) = timed.next_if(|timed| timed.slot == slot && timed.end < sighting.at) {
                     lane.time(timed, context);
                 }
-                match views.get(slot) {
-                    Some(view) if !later.is_empty() || !lane.is_before_publication(view, &sighting, context.rules) => {
-                        later.push(sighting)
-                    }
-                    _ => lane.sight(sighting, context),
+                let is_later =
+                    |view: &View| !later.is_empty() || !lane.is_before_publication(view, &sighting, context.rules);
+                if sighting.poll_start == Ticks::ZERO && views.get(slot).is_some_and(is_later) {
+                    later.push(sighting);
+                } else {
+                    lane.sight(sighting, context);
                 }
             }
             while let Some(timed) = timed.next_if(|timed| timed.slot == slot) {
                 lane.time(timed, context);
             }
             views.get(slot).into_iter().for_each(|view| lane.view(view, context));
-            later
-                .into_iter()
-                .filter(|sighting| sighting.poll_start == Ticks::ZERO)
-                .for_each(|sighting| lane.sight(sighting, context));
+            later.into_iter().for_each(|sighting| lane.sight(sighting, context));
         }
 
         self.turn = (self.turn + 37) % views.len().max(1);

@@ -10,8 +10,6 @@ const BURST: u64 = 128;
 pub(super) struct Rules {
     pub(super) conditions: Conditions,
     pub(super) millisecond: Ticks,
-    /// The CPU time between a running thread's samples.
-    pub(super) sample_gap: Ticks,
     /// The looks that may be taken, as the time that it took to earn them.
     credit: Ticks,
     credited: Ticks,
@@ -21,15 +19,9 @@ pub(super) struct Rules {
 
 impl Rules {
     pub(super) fn new() -> Rules {
-        let conditions = Conditions { threshold: Ticks::NEVER, pause: Ticks::ZERO..Ticks::ZERO };
-        Rules {
-            conditions,
-            millisecond: Ticks(1),
-            sample_gap: Ticks::ZERO,
-            credit: Ticks::NEVER,
-            credited: Ticks::ZERO,
-            refused: None,
-        }
+        let conditions =
+            Conditions { threshold: Ticks::NEVER, sample_gap: Ticks::ZERO, pause: Ticks::ZERO..Ticks::ZERO };
+        Rules { conditions, millisecond: Ticks(1), credit: Ticks::NEVER, credited: Ticks::ZERO, refused: None }
     }
 
     pub(super) fn threshold(&self) -> Ticks {

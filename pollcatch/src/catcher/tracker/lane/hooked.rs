@@ -45,7 +45,7 @@ impl Lane {
     pub(super) fn drop_untimed(&mut self, is_last: bool, context: &mut Context<'_>) {
         let over: Vec<_> = self.set_aside.extract_if(.., |(since, _)| *since < context.now || is_last).collect();
         for (_, short) in over {
-            self.count_as_short(&short.track.run.account.entries.0, context.rules.sample_gap);
+            self.count_as_short(&short.track.run.account.entries.0, context.rules.conditions.sample_gap);
             // It was stuck, and its end was dropped or never came.
             if short.track.run.next_report.is_some() {
                 context.actions.caught.push(self.caught_by_hooks(&short, short.track.run.last));

@@ -117,7 +117,7 @@ impl Lane {
         } else if caught.own_time() >= threshold && run.stacks >= 2 {
             self.doubts.hold(caught, run.task, run.samples);
         } else {
-            self.count_as_short(&run.account.entries.0, context.rules.sample_gap);
+            self.count_as_short(&run.account.entries.0, context.rules.conditions.sample_gap);
         }
     }
 
@@ -127,7 +127,7 @@ impl Lane {
             if is_long {
                 self.report(caught, context)
             } else {
-                self.count_as_short(&caught.entries, context.rules.sample_gap)
+                self.count_as_short(&caught.entries, context.rules.conditions.sample_gap)
             }
         }
     }
@@ -165,10 +165,6 @@ impl Lane {
         let is_long_call = matches!(sighting.seen, Seen::Sampled { gap, .. } if gap >= rules.threshold());
         let continues =
             (stall.last_seen > stall.first_seen || !run.is_empty()) && !run.is_ended_by(sighting, rules.threshold());
-        stall.progress == worker.progress
-            || !worker.progress.is_awake()
-            || continues
-            || is_long_call
-            || sighting.poll_start != Ticks::ZERO
+        stall.progress == worker.progress || !worker.progress.is_awake() || continues || is_long_call
     }
 }
