@@ -32,10 +32,15 @@ fn parse_time(text: &str) -> Result<i64, String> {
     time.ok_or_else(|| "write a date and time, such as 2026-12-25T06:00:00Z or \"2026-12-25 06:00\"".into())
 }
 
+fn is_label(wanted: &str, label: Option<&str>) -> bool {
+    label.map(str::trim) == Some(wanted.trim())
+}
+
 fn is_thread(wanted: &str, id: u64, name: Option<&str>) -> bool {
+    let wanted = wanted.trim();
     // The kernel keeps 15 bytes of a thread's name.
-    let is_named = name.is_some_and(|name| name == wanted || (name.len() == 15 && wanted.starts_with(name)));
-    wanted.trim().parse() == Ok(id) || is_named
+    let is_named = name.is_some_and(|name| name.trim() == wanted || (name.len() == 15 && wanted.starts_with(name)));
+    wanted.parse() == Ok(id) || is_named
 }
 
 impl Filter {
@@ -71,7 +76,7 @@ impl Filter {
             || seen.iter().filter_map(|seen| if let Seen::Label(label) = seen { Some(label.clone()) } else { None });
         let threads =
             || seen.iter().filter_map(|seen| if let Seen::Thread(id, name) = seen { Some((*id, name)) } else { None });
-        let label = self.label.iter().find(|wanted| !labels().any(|label| label == **wanted));
+        let label = self.label.iter().find(|wanted| !labels().any(|label| is_label(wanted, Some(&label))));
         let thread = self.thread.iter().find(|wanted| !threads().any(|(id, name)| is_thread(wanted, id, Some(name))));
         let (flag, wanted, known): (&str, &String, BTreeSet<String>) = match (label, thread) {
             (Some(label), _) => ("label", label, labels().collect()),
@@ -101,7 +106,7 @@ impl Filter {
     pub fn keeps(&self, period: (i64, i64), thread_id: u64, thread_name: Option<&str>, label: Option<&str>) -> bool {
         self.keeps_time(period)
             && (self.thread.is_empty() || self.thread.iter().any(|wanted| is_thread(wanted, thread_id, thread_name)))
-            && (self.label.is_empty() || self.label.iter().any(|wanted| Some(&**wanted) == label))
+            && (self.label.is_empty() || self.label.iter().any(|wanted| is_label(wanted, label)))
     }
 
     /// For an event, which has no label.

@@ -65,6 +65,7 @@ fn filters_select_by_label_thread_and_time() {
     let select = |filter: &[&str]| run(&[&["longpolls", "--json", V2], filter].concat()).json();
     let all = select(&[]);
     assert_eq!(select(&["--label", "GET /config", "--label", "hangs"]).len(), 4);
+    assert_eq!(select(&["--label", "GET /config \r"]).len(), 3);
     assert_eq!(select(&["--thread", "stuck"]), all[6..]);
     assert_eq!(select(&["--thread", &all[0]["thread_id"].to_string()]), all[..6]);
     let inside_fourth =
