@@ -131,7 +131,7 @@ impl Walk<'_> {
     fn chunk(&mut self, name: &str, chunk: &Chunk<'_>) -> Result<()> {
         if !chunk.is_finished() {
             let offset = chunk.offset();
-            let problem = "the last chunk is unfinished, as after a kill or while recording, so its events may be missing or lack stacks";
+            let problem = "the last chunk is unfinished, which is normal while the program runs or after a kill; its last few seconds may be missing";
             self.gaps.add(name, format_args!("at byte {offset}: {problem}"), false);
         }
         match (self.visit)(chunk) {

@@ -12,8 +12,9 @@ use pollcatch_report::text::Nanos;
 use pollcatch_report::{Analysis, Coverage, Options, Poll, Source};
 use std::collections::BTreeSet;
 
-const STRIPPED: &str = "function names are missing, because the program's binary was stripped. Give the file from \
-                        before it was stripped, or its debug file, with --debug PATH";
+const STRIPPED: &str = "function names are missing, because the program's binary was stripped. If Cargo did that, set \
+                        `strip = false` in [profile.release] and record again. If it was done after the build, give the \
+                        unstripped file, or its debug file, with --debug PATH";
 const STRIPPED_FOR_GOOD: &str = "function names are missing, because the program's binary was stripped or could not be \
                                  read; build it with `strip = \"debuginfo\"` or `strip = false`";
 

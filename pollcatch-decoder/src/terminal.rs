@@ -151,16 +151,12 @@ pub fn write_diff(out: &mut dyn Write, diff: &Diff) -> io::Result<()> {
             Change::Gone | Change::Better => AnsiColor::Green.on_default().bold(),
             Change::Same => DIM,
         };
-        write!(out, "\n{style}{:<6}{style:#}", cause.change.word())?;
+        write!(out, "\n{style}{:<6}{style:#}", cause.word())?;
         line(out, 1, PLAIN, format!("{}  {}", cause.title, cause.place.as_deref().unwrap_or_default()).trim_end())?;
         let [old, new] =
             [&cause.old, &cause.new].map(|figures| figures.as_ref().map_or("none".into(), ToString::to_string));
-        let too_few = if cause.change == Change::Same && (cause.old.is_none() || cause.new.is_none()) {
-            "; too little to tell"
-        } else {
-            ""
-        };
-        line(out, 7, PLAIN, &format!("was {old}, now {new}{too_few}"))?;
+        let too_few = if cause.undecided { "; too little to tell" } else { "" };
+        line(out, 7, PLAIN, &format!("was {old}; now {new}{too_few}"))?;
     }
     Ok(())
 }

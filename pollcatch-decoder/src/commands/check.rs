@@ -97,6 +97,9 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let (result, message) = match (failure, doubt(&new.reading, &arguments, max_ns)) {
         (Some(failure), _) => (Outcome::Failed, format!("FAILED: {failure}.")),
         (None, Some(doubt)) => (Outcome::Error, format!("the recording cannot vouch that no poll took {max}: {doubt}")),
+        (None, None) if baseline.as_ref().is_some_and(|diff| diff.is_old_too_short) => {
+            (Outcome::Error, "the baseline is too short to tell which causes are new; record one about as long".into())
+        }
         (None, None) if baseline.is_some() => {
             (Outcome::Passed, "ok: no cause is new or worse than in the baseline.".into())
         }
@@ -127,6 +130,10 @@ fn write_text(out: &mut dyn Write, checked: &Checked) -> io::Result<()> {
     if checked.result == Outcome::Failed {
         checked.baseline.iter().try_for_each(|diff| terminal::write_diff(out, diff))?;
         return terminal::write_findings(out, &checked.report, usize::MAX);
+    }
+    let unsure = checked.baseline.iter().flat_map(|diff| &diff.causes).filter(|cause| cause.undecided);
+    for cause in unsure.filter(|cause| cause.old.is_none()) {
+        writeln!(out, "Not in the baseline, but too rare or too brief to call new: {}", printable(&cause.title))?;
     }
     if checked.left_out > 0 {
         writeln!(out, "The filters left out {} of that length.", counted(checked.left_out, "poll"))?;

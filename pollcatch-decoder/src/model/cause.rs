@@ -202,11 +202,11 @@ impl CauseJson {
             frames: stack.map(output::frames).unwrap_or_default(),
             lines: stack.map(output::lines).unwrap_or_default(),
         };
-        json.details = json.describe(cause, processes);
+        json.details = json.describe(cause, own, processes);
         json
     }
 
-    fn describe(&self, cause: &Cause, processes: usize) -> Vec<String> {
+    fn describe(&self, cause: &Cause, own: &[String], processes: usize) -> Vec<String> {
         let mut lines = Vec::new();
         if self.unfinished > 0 {
             lines.push(format!(
@@ -231,6 +231,10 @@ impl CauseJson {
         let places = shares(&cause.lines, |(file, line)| format!("at {}:{line}", short_path(file)));
         let calls = shares(&cause.calls, |called| format!("in {}", called.as_deref().unwrap_or("its own code")));
         lines.extend([places, calls].into_iter().find(|shares| shares.len() > 1).map(|shares| shares.join(", ")));
+        // A helper that computes is seldom slow by itself: what must move is the call that runs it so often.
+        let caller = cause.stack.as_ref().and_then(|(stack, _)| symbols::async_caller(stack, own));
+        let caller = caller.filter(|caller| self.activity == Some("on_cpu") && Some(*caller) != cause.frame());
+        lines.extend(caller.map(|caller| format!("the call to move is in {}", symbols::with_place(caller))));
         lines.extend((!cause.spans.is_empty()).then(|| format!("during {}", SpanJson::describe(&cause.spans))));
         for (heading, sites) in [("labelled", &self.labels), ("spawned at", &self.spawned_at)] {
             let mut listed: Vec<String> =

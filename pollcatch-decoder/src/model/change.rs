@@ -24,12 +24,6 @@ pub enum Change {
     Same,
 }
 
-impl Change {
-    pub fn word(self) -> &'static str {
-        ["new", "worse", "gone", "better", "same"][self as usize]
-    }
-}
-
 /// One of the two sets.
 pub struct Side {
     pub reading: Reading,
@@ -42,6 +36,11 @@ impl Side {
         let length = |period: Option<(i64, i64)>| period.map_or(1, |(start, end)| end.abs_diff(start).max(1)) as f64;
         // The share of the period that a filter keeps.
         (coverage.recorded_ns as f64 / 1e9 * length(self.reading.period) / length(coverage.period)).max(1e-3)
+    }
+
+    /// Whether it is long enough to show what the other does.
+    fn is_long_beside(&self, other: &Side) -> bool {
+        self.seconds() >= other.seconds() / 3.0
     }
 
     /// The polls of tasks and of wrapped futures, which measure the load if they are counted at all.
@@ -62,7 +61,7 @@ pub struct Figures {
 
 impl std::fmt::Display for Figures {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{:.1} a minute of {}", self.per_minute, Nanos(self.p50_ns))
+        write!(f, "{:.1} polls a minute, typically of {}", self.per_minute, Nanos(self.p50_ns))
     }
 }
 
@@ -71,12 +70,20 @@ pub struct Compared {
     pub id: String,
     pub function: Option<String>,
     pub change: Change,
+    /// Whether only one side has it, and yet that may be chance. It is then `Same`.
+    pub undecided: bool,
     pub title: String,
     file: Option<Arc<str>>,
     line: Option<u32>,
     pub place: Option<String>,
     pub old: Option<Figures>,
     pub new: Option<Figures>,
+}
+
+impl Compared {
+    pub fn word(&self) -> &'static str {
+        if self.undecided { "unsure" } else { ["new", "worse", "gone", "better", "same"][self.change as usize] }
+    }
 }
 
 #[derive(Debug, Serialize)]
@@ -87,6 +94,9 @@ pub struct Diff {
     old_recorded_ns: u64,
     new_recorded_ns: u64,
     pub causes: Vec<Compared>,
+    /// Whether the old recording is too short to show that a cause is new.
+    #[serde(skip)]
+    pub is_old_too_short: bool,
 }
 
 /// Which way an amount has moved, if it has. Each side is an estimate and its variance.
@@ -134,7 +144,7 @@ fn would_have_shown(cause: &Cause, its: &Side, other: &Side, threshold: f64) -> 
     }
     // A hiccup of the machine's makes no function of the program's wait for several thresholds.
     let is_blatant = median(cause) >= threshold * 3.0 && (cause.lengths.count >= 3 || cause.waits.heaviest().is_some());
-    (is_clear && chance < 0.01) || (is_blatant && other.seconds() >= its.seconds() / 3.0)
+    (is_clear && chance < 0.01) || (is_blatant && other.is_long_beside(its))
 }
 
 impl Diff {
@@ -168,6 +178,7 @@ impl Diff {
                 id,
                 function,
                 change,
+                undecided: change == Change::Same && (before.is_none() || after.is_none()),
                 title,
                 file,
                 line,
@@ -177,7 +188,7 @@ impl Diff {
             }
         };
         let mut causes: Vec<Compared> = new.summary.causes.iter().chain(only_old).map(compared).collect();
-        causes.sort_by_key(|cause| cause.change);
+        causes.sort_by_key(|cause| (cause.change, cause.undecided));
 
         let mut alerts = Vec::new();
         for (name, coverage) in [("old", &old.reading.coverage), ("new", &new.reading.coverage)] {
@@ -196,8 +207,10 @@ impl Diff {
             alerts
                 .push(format!("The thresholds differ, {before} and {after}, so shorter polls show on one side only."));
         }
-        let count = |same: &[Compared]| format!("{} {}", same.len(), same[0].change.word());
-        let counts: Vec<String> = causes.chunk_by(|a, b| a.change == b.change).map(count).collect();
+        let count = |same: &[Compared]| format!("{} {}", same.len(), same[0].word());
+        let counts: Vec<String> = causes.chunk_by(|a, b| a.word() == b.word()).map(count).collect();
+        let is_old_too_short =
+            !old.is_long_beside(new) && causes.iter().any(|cause| cause.undecided && cause.old.is_none());
         Diff {
             verdict: if counts.is_empty() {
                 "Neither recording has a cause.".into()
@@ -208,6 +221,7 @@ impl Diff {
             old_recorded_ns: old.reading.coverage.recorded_ns,
             new_recorded_ns: new.reading.coverage.recorded_ns,
             causes,
+            is_old_too_short,
         }
     }
 }

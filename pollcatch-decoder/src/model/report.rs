@@ -201,7 +201,7 @@ fn notes(causes: &[Cause]) -> Vec<String> {
         frame.file.as_ref().is_some_and(|file| !file.starts_with("/rustc/") && !file.starts_with("library/"))
     });
     let lacks_lines = (!has_lines && stacks().any(|(_, stack)| is_ours(stack))).then(|| {
-        format!("For lines and inlined functions, add this to Cargo.toml. If it is there already, give the program with --debug.\n{DEBUG_SETTING}")
+        format!("For lines and inlined functions, add this to Cargo.toml. If it is there already, set `strip = false` too, or give the program with --debug.\n{DEBUG_SETTING}")
     });
     let is_old = stacks().any(|(cause, stack)| !is_ours(stack) && !cause.key.is_own()).then(|| {
         format!("Where a library's function leads, yours may have been inlined. To see it, record with a current `Catcher`, and add this to Cargo.toml.\n{DEBUG_SETTING}")

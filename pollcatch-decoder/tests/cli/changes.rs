@@ -66,6 +66,13 @@ fn a_rerun_is_the_same_and_an_edit_shows_each_change() {
         run(&["check", &new, "--baseline", &old, "--partial", "--json"]).says(3, &[]).out.parse().unwrap();
     assert_eq!(verdict["result"], "failed");
 
+    let brief = tempfile::tempdir().unwrap();
+    let brief = brief.path().join("brief.jfr");
+    record(Catcher::builder(&brief), || (pollcatch::before_poll_hook(), pollcatch::after_poll_hook()).1);
+    let brief = brief.to_str().unwrap();
+    run(&["diff", brief, &old]).says(0, &["unsure cli::changes::steady", "too little to tell"]);
+    run(&["check", &old, "--baseline", brief, "--partial"]).says(1, &["baseline is too short"]);
+
     run(&["report", dir.path().to_str().unwrap()])
         .says(0, &["3 processes on 1 host", "seen in 3 of 3", "seen in 2 of 3", "seen in 1 of 3"]);
 }

@@ -12,6 +12,9 @@ pub fn advice(cause: &Cause) -> &'static str {
         |name: &str| cause.stack.iter().any(|(stack, _)| stack.iter().any(|frame| frame.symbol.contains(name)));
     let Some(wait) = cause.waits.heaviest().filter(|_| cause.activities.heaviest() == Some(Activity::Blocked)) else {
         return match cause.activities.heaviest() {
+            Some(Activity::OnCpu) if passes("std::fs::") || passes("std::sys::fs::") => {
+                "File calls hold the worker even when they need no disk. Use `tokio::fs`, or `spawn_blocking`."
+            }
             Some(Activity::OnCpu) => "Move the work to `spawn_blocking`, or yield between pieces of it.",
             Some(Activity::Blocked) => "Use the async form of the call, or move it to `spawn_blocking`.",
             _ => "Too little of it was seen to say why it was long.",

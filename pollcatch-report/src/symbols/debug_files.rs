@@ -83,7 +83,8 @@ impl DebugFiles {
         if let Some(damage) = image.damage() {
             self.problems.push(format!("{}: its debug information is damaged ({damage})", image.path.display()));
         } else if given.is_some() && !image.has_lines {
-            let fix = "give the file from before it was stripped, built with `debug = \"limited\"`";
+            let fix = "give the file from before it was stripped, or set `debug = \"limited\"` and `strip = false` in \
+                       [profile.release] and record again";
             self.problems.push(format!("--debug {}: it has no debug information; {fix}", image.path.display()));
         }
         let module = Module { root: Arc::clone(image.root()), ..Module::clone(module) };

@@ -1,6 +1,6 @@
 //! Picks from a stack the few frames that explain it.
 
-use super::names::{function, is_nameless, name};
+use super::names::{closure_depth, crate_name, function, is_nameless, name};
 use super::owner::{Owner, is_system, owner};
 use crate::stack::Frame;
 use crate::text::short_path;
@@ -84,6 +84,21 @@ pub fn with_place(frame: &Frame) -> String {
     frame.place().map_or_else(|| name(frame), |place| format!("{}  {}", name(frame), short_path(&place)))
 }
 
+/// The innermost `async` body of the program's, which is where a call can be moved to another thread.
+///
+/// Such a body is named like a closure, but is called by a `poll` function or by another body.
+pub fn async_caller<'a>(stack: &'a [Arc<Frame>], own: &[String]) -> Option<&'a Frame> {
+    let (mut is_polled, mut found) = (false, None);
+    for frame in stack.iter().rev() {
+        let is_body = is_polled && closure_depth(&frame.symbol) > 0;
+        if is_body && owner(frame, own) == Owner::Own {
+            found = Some(&**frame);
+        }
+        is_polled = is_body || function(&frame.symbol).rsplit("::").next().is_some_and(|last| last.starts_with("poll"));
+    }
+    found
+}
+
 /// A stack as a person reads it: the culprit, its callers outwards, and last what it was calling.
 ///
 /// Each run of frames that are not the program's becomes one line. Without a culprit, the innermost frames are shown.
@@ -91,6 +106,7 @@ pub fn folded(stack: &[Arc<Frame>], culprit: Option<usize>, own: &[String]) -> V
     let Some(place) = culprit else { return stack.iter().take(3).map(|frame| frame.to_string()).collect() };
     let hidden_as = |frame: &Frame| match owner(frame, own) {
         _ if frame.is_cut() => None,
+        Owner::Runtime if matches!(crate_name(&frame.symbol), Some("std" | "core" | "alloc")) => Some("std"),
         Owner::Runtime => Some("runtime"),
         Owner::Unnamed => Some("unnamed"),
         Owner::Library if frame.file.is_some() => Some("library"),
@@ -102,13 +118,17 @@ pub fn folded(stack: &[Arc<Frame>], culprit: Option<usize>, own: &[String]) -> V
     let mut lines = vec![with_place(&stack[place])];
     for run in stack[place + 1..].chunk_by(same_run) {
         let kinds = || run.iter().filter_map(|frame| hidden_as(frame));
-        lines.push(match kinds().find(|&kind| kind == "library").or(kinds().next()) {
+        lines.push(match kinds().min_by_key(|&kind| (kind != "library", kind == "std")) {
             Some(kind) => format!("from ({} {kind} frame{})", run.len(), if run.len() == 1 { "" } else { "s" }),
             None if run[0].is_cut() => "from (the stack is cut here)".into(),
             None => format!("from {}", with_place(&run[0])),
         });
     }
     lines.dedup();
+    // A closure has the name and the line of the function that handed it over.
+    while let Some(at) = lines.windows(3).position(|three| three[0] == three[2] && !three[0].starts_with("from (")) {
+        lines.remove(at);
+    }
     if let Some((called, inner)) = calls(&stack[..place]).split_first() {
         lines.push(inner.iter().fold(format!("while in {called}"), |line, inner| format!("{line}, at {inner}")));
     }
@@ -122,6 +142,25 @@ mod tests {
     fn calls_of(symbols: &[&str]) -> Vec<String> {
         let library = |symbol: &str| if symbol.contains("::") { "app" } else { "libc.so.6" };
         calls(&symbols.iter().rev().map(|symbol| Arc::new(Frame::new(library(symbol), symbol))).collect::<Vec<_>>())
+    }
+
+    #[test]
+    fn a_closure_is_not_taken_for_the_async_function_that_made_it() {
+        let frame = |&(symbol, line): &(&str, u32)| {
+            let file = if symbol.starts_with("app") { "src/main.rs" } else { "/rustc/1/library/core/src/lib.rs" };
+            Arc::new(Frame { file: Some(file.into()), line, ..Frame::new("app", symbol) })
+        };
+        let symbols = [
+            ("app::compare", 3),
+            ("app::list::{{closure}}::{{closure}}", 9),
+            ("core::slice::sort", 1),
+            ("app::list::{{closure}}", 9),
+            ("app::handle::{{closure}}", 20),
+            ("<core::pin::Pin<P> as core::future::Future>::poll", 1),
+        ];
+        let stack: Vec<_> = symbols.iter().map(frame).collect();
+        assert_eq!(async_caller(&stack, &[]), Some(&*stack[3]));
+        assert_eq!(folded(&stack, Some(0), &[])[1..3], ["from (1 std frame)", "from app::list  src/main.rs:9"]);
     }
 
     #[test]

@@ -13,7 +13,7 @@ pub use culprit::{
     runs_scheduler,
 };
 pub use debug_files::{DebugFiles, open_with_debug_file};
-pub use explain::{calls, folded, system_call, waits_in_allocator, with_place};
+pub use explain::{async_caller, calls, folded, system_call, waits_in_allocator, with_place};
 pub use image::{Image, hex};
 pub use names::{function, is_nameless, name};
 pub use owner::{Owner, is_system, owner};

@@ -9,11 +9,11 @@ const mostLost = data.causes.reduce((most, cause) => Math.max(most, lostAMinute(
 /** @type {(figures: Figures) => HTMLElement} */
 function side(figures) {
   if (!figures) return make("td", "dim", "none");
-  return make("td", "", `${figures.per_minute.toFixed(1)} a minute of ${duration(figures.p50_ns)}`, meter(lostAMinute(figures) / mostLost));
+  return make("td", "", `${figures.per_minute.toFixed(1)} polls a minute, typically of ${duration(figures.p50_ns)}`, meter(lostAMinute(figures) / mostLost));
 }
 
 showVerdict(data);
 for (const cause of data.causes) {
-  const cells = [make("td", cause.change, cause.change), make("td", "name", ...named(cause.title, cause.place)), side(cause.old), side(cause.new)];
+  const cells = [make("td", cause.change, cause.undecided ? "unsure" : cause.change), make("td", "name", ...named(cause.title, cause.place)), side(cause.old), side(cause.new)];
   byId("changes").tBodies[0].append(make("tr", "", ...cells));
 }
