@@ -228,7 +228,9 @@ impl Dispatcher {
         };
         let is_outside = |sample: &PollSample| is_named(sample) && !symbols::is_polling(&sample.stack);
         let weight = |test: &dyn Fn(&PollSample) -> bool| {
-            pollcatch_report::sum(poll.samples.iter().filter(|sample| test(sample)).map(|sample| sample.weight_ns))
+            pollcatch_report::sum(
+                poll.samples.iter().filter(|sample| test(sample)).map(|sample| sample.weight_ns.max(1)),
+            )
         };
         if poll.source == Source::Catcher {
             let is_abandoned =
@@ -244,12 +246,13 @@ impl Dispatcher {
                 workers::all().into_iter().filter(|runtime| runtime.number == poll.runtime && runtime.is_multi_thread);
             runtimes.for_each(|runtime| runtime.needs_probe.store(true, Relaxed));
         }
-        let unpolled = weight(&|sample| is_outside(sample) || symbols::is_between_polls(&sample.stack));
+        let polling = weight(&|sample| !is_outside(sample) && !symbols::is_between_polls(&sample.stack));
+        let polled_ns = pollcatch_report::scale(poll.duration_ns, polling, weight(&|_| true));
         poll.samples.retain(|sample| !is_outside(sample));
         match caught.source {
             Source::Busy => !poll.samples.is_empty(),
             _ if !caught.is_unproven => true,
-            _ if has_names => poll.duration_ns.saturating_sub(unpolled) >= poll.threshold_ns.max(poll.duration_ns / 10),
+            _ if has_names => polled_ns >= poll.threshold_ns.max(poll.duration_ns / 10),
             // A stripped program that hangs must not look healthy, and one that blocks after `block_on` must not look ill.
             _ => {
                 !poll.finished

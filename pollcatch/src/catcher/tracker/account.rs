@@ -102,6 +102,8 @@ pub(super) struct Account {
     doubtful: Ticks,
     /// Time off the CPU before the first reading, of which nothing more is known.
     unexplained: Ticks,
+    /// The part of `cpu` that may lie between the baseline and the start, until the first sample settles that.
+    guessed: Ticks,
     waits: u32,
     pub(super) entries: Entries,
 }
@@ -133,6 +135,9 @@ impl Account {
             self.entries.add(Entry { weight: weight.max(Ticks(1)), ..entry }, self.last.and_then(|(_, wait)| wait));
         self.reach = Some((index, conditions.sample_gap));
         self.advance(now, None, None, conditions);
+        // Had it computed for longer than a gap, there would have been a sample before this one.
+        let excess = (self.observed.cpu - gap - conditions.sample_gap).min(std::mem::take(&mut self.guessed));
+        (self.observed.cpu, self.unexplained) = (self.observed.cpu - excess, self.unexplained + excess);
     }
 
     /// A look that found it blocked: in a new wait, or without `entry` in the same one.
@@ -158,7 +163,11 @@ impl Account {
             Some((last, earlier_wait)) => (last.at, earlier_wait, now.cpu - last.cpu),
             // The thread also ran between the baseline and the start, for anything up to all of that time.
             None if wait.is_some() => (self.start, None, now.cpu - self.baseline.cpu - (self.start - self.baseline.at)),
-            None => (self.start, None, now.cpu - self.baseline.cpu),
+            None => {
+                let cpu = (now.cpu - self.baseline.cpu).min(now.at - self.start);
+                self.guessed = cpu.min(self.start - self.baseline.at);
+                (self.start, None, cpu)
+            }
         };
         let (span, waits) = (now.at - from, [earlier_wait, wait]);
         let (cpu, waiting) = (cpu.min(span), waits.iter().flatten().count() as u64);

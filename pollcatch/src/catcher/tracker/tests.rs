@@ -279,6 +279,17 @@ fn a_poll_that_is_first_seen_late_is_given_no_more_cpu_time_than_it_had() {
 }
 
 #[test]
+fn cpu_time_from_before_a_poll_is_not_the_polls() {
+    let mut tracker = Tracker::new();
+    tracker.set_times(Ticks(10 * MS), Ticks(MS), Ticks(5 * MS));
+    let seen = Seen::Sampled { trace: trace(1, 7), gap: Ticks(5 * MS) };
+    let sightings = vec![Sighting { seen, cpu: Ticks(500 * MS), ..asleep(START, START + 70 * MS) }];
+    let timed = vec![Timed { cpu: Ticks(501 * MS), ..timed(START + 100 * MS)[0] }];
+    let caught = tracker.step(Ticks(START + 101 * MS), Observation { sightings, timed, ..viewing(0) }).caught;
+    assert!(caught[0].division.is_some_and(|division| millis(division.starved) > 85), "{caught:?}");
+}
+
+#[test]
 fn an_idle_runtime_needs_no_rounds() {
     for setting in BOTH {
         let (found, rounds) =
