@@ -94,6 +94,8 @@ impl Settings {
 
     /// `None` ends the catching, and wakes the watchdog for its last round.
     pub(crate) fn set_watchdog(&self, watchdog: Option<std::thread::Thread>) {
+        // So that no poll takes its start from the end of one under an earlier `Catcher`.
+        self.round.fetch_add(1, SeqCst);
         self.catching.store(watchdog.is_some(), SeqCst);
         std::mem::replace(&mut *lock(&WATCHDOG), watchdog).inspect(std::thread::Thread::unpark);
     }

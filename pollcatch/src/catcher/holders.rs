@@ -150,6 +150,8 @@ impl Inquiry {
             if let Some(mailbox) = candidate.guest.as_ref().map(Guest::mailbox) {
                 reader.collect(mailbox, |hit, trace, reader| {
                     match (had_ended, self.has_ended && hit.at > ended_after) {
+                        // The mailbox's last guest may have posted late.
+                        _ if hit.thread != candidate.thread => {}
                         (true, _) => {
                             candidate.samples_after = (
                                 candidate.samples_after.0 + 1,

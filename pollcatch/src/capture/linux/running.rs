@@ -16,6 +16,7 @@ use std::time::Duration;
 const LETTERS: usize = 4;
 /// The most of a stack that a sample keeps. Only the pages that are used take memory.
 const COPY_LEN: usize = 128 << 10;
+const MAX_STACK_LEN: u64 = 64 << 20;
 const SIGNAL_STACK_LEN: usize = 64 << 10;
 /// At least a page, on any kernel.
 const GUARD_LEN: usize = 64 << 10;
@@ -131,7 +132,8 @@ impl Mailbox {
         tag();
         self.stack_top.store(low + len, Relaxed);
         self.cpu_since_last(os::thread_cpu_ns());
-        RESIDENT.set(Some((self, low, low + len, tag)));
+        // Without a limit on its stack, the main thread's is said to reach down to the heap.
+        RESIDENT.set(Some((self, low + len.saturating_sub(MAX_STACK_LEN), low + len, tag)));
         Timer::new(thread, 0)
     }
 

@@ -103,12 +103,13 @@ impl Unwinder {
         // The PLT has one table entry for all of its stubs.
         let is_stub = function.end - function.start > 16 && arch::through_stub(called) != called;
         (function.start == called && !is_stub).then_some(())?;
-        let leads_there =
-            |&(_, to): &(u64, u64)| to == entry || !function.contains(&to) && arch::through_stub(to) == entry;
-        let mut jumps = arch::jumps(&function).into_iter().filter(leads_there);
+        let leads_there = |&(_, to): &(u64, u64)| {
+            to == entry || (!function.contains(&to) && self.module(to).is_some() && arch::through_stub(to) == entry)
+        };
+        let jumps: Vec<(u64, u64)> = arch::jumps(&function).into_iter().filter(leads_there).collect();
         // With several jumps to choose from, the function is known but the line is not.
-        let (at, _) = jumps.next()?;
-        Some(self.row(if jumps.next().is_none() { at } else { called }).step)
+        let (at, _) = *jumps.first()?;
+        Some(self.row(if jumps.len() == 1 { at } else { called }).step)
     }
 
     /// `is_leaf` is false if the program counter is a return address.

@@ -63,7 +63,7 @@ impl Lane {
         // A sleep between polls counts too, so one is taken for this poll's only when nothing else can be known.
         let slept = slept.filter(|&slept| !slept || hooked.track.was_passed_over);
         hooked.track.run.account.running(Reading { at: timed.end, cpu: timed.cpu }, slept, &context.rules.conditions);
-        (hooked.facts, hooked.allowing_at, self.timed) = (timed.facts, None, timed.start);
+        (hooked.facts, hooked.allowing_at, self.timed) = (timed.facts, None, timed.start..timed.end);
         self.readings = [Reading { at: timed.end, cpu: timed.cpu }, self.readings[0]];
         if hooked.track.outline.runs == 0 {
             self.report(Caught { thread: timed.thread, ..self.caught_by_hooks(&hooked, timed.end) }, context);
@@ -82,7 +82,8 @@ impl Lane {
     pub(super) fn follow_hooks(&mut self, view: &View, context: &mut Context<'_>) {
         let (now, was_worker) =
             (context.now, self.worker.is_some_and(|worker| worker.is_multi_thread && worker.is_sure));
-        let hooked = self.hook(if view.poll_start == self.timed { Ticks::ZERO } else { view.poll_start }, context);
+        let hooked =
+            self.hook(if view.poll_start <= self.timed.start { Ticks::ZERO } else { view.poll_start }, context);
         match view.worker.filter(|worker| worker.is_multi_thread && worker.is_sure) {
             _ if view.is_poll_over => {}
             // A worker publishes nothing during a poll, so if it does, another thread is running it.

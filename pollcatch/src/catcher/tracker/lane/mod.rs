@@ -25,7 +25,7 @@ impl Lane {
             self.sampled = at;
         }
         if sighting.poll_start != Ticks::ZERO {
-            if sighting.poll_start == self.timed {
+            if sighting.poll_start <= self.timed.start {
                 return;
             }
             self.separate(sighting.poll_start, at, context);
@@ -67,7 +67,7 @@ impl Lane {
             };
         }
         let is_paused = context.rules.conditions.pause.end > self.viewed;
-        if is_paused && view.polls == self.polls && view.poll_start == Ticks::ZERO {
+        if is_paused && view.polls == self.polls && view.poll_start == Ticks::ZERO && self.hooked.is_none() {
             self.set_pause_apart(context);
         }
         let has_moved = |worker: &Worker| self.worker.is_none_or(|old| old.progress != worker.progress);

@@ -61,7 +61,11 @@ impl Lane {
             let length = growth.min(latest - stall.earliest);
             let began = (end - length).max(stall.earliest).min(stall.first_seen);
             end = (began + length).min(latest);
-            start = if stall.track.outline.runs == 0 && run.next_report.is_none() { began } else { start };
+            start = if stall.track.outline.runs == 0 && run.next_report.is_none() {
+                began.max(self.timed.end)
+            } else {
+                start
+            };
         }
         if is_paused && let Some(now) = self.readings.first().filter(|now| now.at >= pause.end) {
             stall.track.run.account.running(Reading { at: end.max(pause.end), ..*now }, Some(false), &rules.conditions);

@@ -10,6 +10,7 @@ use crate::clock::Ticks;
 use crate::os::Thread;
 use crate::slot::{Facts, Task};
 use pollcatch_report::Source;
+use std::ops::Range;
 
 /// What is being followed: a hooked poll or a stall.
 #[derive(Debug, Default)]
@@ -81,8 +82,8 @@ pub(in super::super) struct Lane {
     /// The polls that another has taken the place of, and when. Views, samples and ends are read at different moments,
     /// so more can come of such a poll until the next round is over.
     pub(super) set_aside: Vec<(Ticks, Hooked)>,
-    /// The start of the last poll that was timed, which the slot shows for a moment longer.
-    pub(super) timed: Ticks,
+    /// The last poll that was timed, which the slot shows for a moment longer.
+    pub(super) timed: Range<Ticks>,
     pub(super) stall: Option<Stall>,
     pub(super) doubts: Doubts,
     pub(super) restless: Restless,
