@@ -177,6 +177,6 @@ test("past the cut, colour follows time, a click opens what is under it, and a c
 test("a diff page lists each change", async () => {
   const page = await open(["diff", V2, V3]);
   const { verdict, causes } = JSON.parse(decoder("diff", V2, V3, "--json"));
-  assert.deepEqual([await page.textContent("#verdict"), await texts(page, "#changes td:first-child")], [verdict, causes.map(({ change }) => change)]);
+  assert.deepEqual([await page.textContent("#verdict"), await texts(page, "#changes td:first-child")], [verdict, causes.map(({ change, undecided }) => (undecided ? "unsure" : change))]);
   assert.ok(causes.length >= 3);
 });
