@@ -88,8 +88,17 @@ fn major_page_faults_are_named() {
             libc::madvise(pages, LEN, libc::MADV_RANDOM);
             std::slice::from_raw_parts(pages.cast::<u8>(), LEN)
         };
+        let queued_ns = || {
+            let counts = std::fs::read_to_string("/proc/thread-self/schedstat").unwrap();
+            counts.split(' ').nth(1).unwrap().parse::<u64>().unwrap()
+        };
+        let before = queued_ns();
         let findings = catch(|| hooked(|| planted_faults(pages)));
-        assert_eq!(wait_of(only_poll_in(&findings, "planted_faults")), (WaitKind::PageFault, None));
+        let (poll, queued) = (only_poll_in(&findings, "planted_faults"), queued_ns() - before);
+        // On a fast disk most of the time is the kernel's computing, and each wait is only microseconds.
+        let mut kinds = poll.samples.iter().filter_map(|sample| Some(sample.wait.as_ref()?.kind));
+        assert!(kinds.any(|kind| kind == WaitKind::PageFault), "{}", describe(poll));
+        assert!(poll.starved_ns < queued + poll.duration_ns / 4, "{}", describe(poll));
     });
 }
 

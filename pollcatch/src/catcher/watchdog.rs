@@ -2,7 +2,9 @@
 
 use super::holders::{Inquiries, Suspect};
 use super::shared::{Shared, SyncRequest};
-use super::tracker::{Actions, Caught, Look, Observation, Progress, Seen, Sighting, Timed, Tracker, View, Worker};
+use super::tracker::{
+    Actions, Caught, Look, Observation, Progress, Scheduled, Seen, Sighting, Timed, Tracker, View, Worker,
+};
 use crate::capture::{self, Reader, State, Trace};
 use crate::clock::{self, Rate, Ticks};
 use crate::slot::{self, ENDED, SETTINGS, Slot, TIMER_REFUSED};
@@ -121,7 +123,8 @@ impl Watchdog {
     fn pause(&mut self, now: Ticks, is_checking: bool) -> Option<Range<Ticks>> {
         let late = std::mem::replace(&mut self.expected, now)..now;
         let is_late = now - late.start > self.ticks(40).max(self.ran * 3);
-        let earlier = (is_late || is_checking).then(|| std::mem::replace(&mut self.runnable, os::runnable_time()))?;
+        let own = || os::scheduling(os::Thread::current().id).map(|(runnable, _)| runnable);
+        let earlier = (is_late || is_checking).then(|| std::mem::replace(&mut self.runnable, own()))?;
         let runnable = self.runnable.zip(earlier).map_or(Duration::ZERO, |(now, earlier)| now.saturating_sub(earlier));
         (is_late && self.rate.ticks(runnable) < (now - late.start) / 2).then_some(late)
     }
@@ -297,6 +300,8 @@ impl Watchdog {
         let (state, cpu) = (self.reader.state(thread)?, self.rate.ticks(capture::cpu_time(thread)?));
         let (at, allowed) = (clock::now(), slot.allowing_since.get() != Ticks::ZERO);
         let (facts, spans) = (slot.facts(poll_start, at), crate::spans::of(slot));
+        let scheduled = (state == State::Running).then(|| os::scheduling(thread)).flatten();
+        let scheduled = scheduled.map(|(runnable, turns)| Scheduled { runnable: self.rate.ticks(runnable), turns });
         let mut lock_wait = None;
         let seen = match state {
             State::Running => Seen::Running,
@@ -322,7 +327,18 @@ impl Watchdog {
             innocent.extend(self.memos.iter().filter(is_parked).map(|memo| memo.view.thread.id));
             self.inquiries.open(thread, call, &trace, &innocent, &mut self.reader);
         }
-        Some(Sighting { slot: look.slot, at, cpu, poll_start, task: 0, allowed, seen, facts: Some(facts), spans })
+        Some(Sighting {
+            slot: look.slot,
+            at,
+            cpu,
+            poll_start,
+            task: 0,
+            allowed,
+            seen,
+            facts: Some(facts),
+            spans,
+            scheduled,
+        })
     }
 
     /// Samples with a signal where the harmless way is closed. Returns whether this wait has had its signal.

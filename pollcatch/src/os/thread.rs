@@ -34,10 +34,11 @@ pub(crate) fn thread_name(thread: u32) -> String {
     String::from_utf8_lossy(name.strip_suffix(b"\n").unwrap_or(&name)).into_owned()
 }
 
-/// The time for which the calling thread has run, or has waited for a core.
-pub(crate) fn runnable_time() -> Option<Duration> {
-    let line = std::fs::read_to_string("/proc/thread-self/schedstat").ok()?;
-    line.split(' ').take(2).map(|nanos| nanos.parse().ok().map(Duration::from_nanos)).sum()
+/// The time for which a thread has run or has waited for a core, and how often it has been put on one.
+pub(crate) fn scheduling(thread: u32) -> Option<(Duration, u64)> {
+    let line = std::fs::read_to_string(format!("/proc/self/task/{thread}/schedstat")).ok()?;
+    let mut numbers = line.split_whitespace().map_while(|number| number.parse::<u64>().ok());
+    Some((Duration::from_nanos(numbers.next()? + numbers.next()?), numbers.next()?))
 }
 
 /// How many CPUs the process may run on.

@@ -21,7 +21,7 @@ pub(crate) fn thread_name(_: u32) -> String {
     String::new()
 }
 
-pub(crate) fn runnable_time() -> Option<std::time::Duration> {
+pub(crate) fn scheduling(_: u32) -> Option<(std::time::Duration, u64)> {
     None
 }
 

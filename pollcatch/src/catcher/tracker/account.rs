@@ -1,12 +1,14 @@
 //! Divides one poll's time: into computing, waiting and lacking a CPU, and among the stacks that took it.
 
+use super::naps::Naps;
 use crate::capture::Trace;
 use crate::clock::Ticks;
-use pollcatch_report::Wait;
+use pollcatch_report::{Wait, WaitKind};
 use std::ops::Range;
 
 /// Past this, the lightest stack gives its time to another, so that a poll's record fits one event.
 const MAX_ENTRIES: usize = 48;
+const UNKNOWN_WAIT: Wait = Wait { kind: WaitKind::Other, target: None };
 
 /// One stack, and the time in it.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -77,10 +79,13 @@ impl Division {
 }
 
 /// What every account needs to know.
+#[derive(Default)]
 pub(super) struct Conditions {
     pub(super) threshold: Ticks,
     /// The CPU time between a running thread's samples.
     pub(super) sample_gap: Ticks,
+    /// Looks land in sleeps that are longer than this.
+    pub(super) longest_nap: Ticks,
     /// The last time for which the whole process stood still.
     pub(super) pause: Range<Ticks>,
 }
@@ -105,6 +110,7 @@ pub(super) struct Account {
     /// The part of `cpu` that may lie between the baseline and the start, until the first sample settles that.
     guessed: Ticks,
     waits: u32,
+    pub(super) naps: Naps,
     pub(super) entries: Entries,
 }
 
@@ -197,6 +203,8 @@ impl Account {
         if self.waits >= 3 && seen.blocked > self.doubtful / 2 {
             (seen.blocked, seen.starved) = (seen.blocked + self.doubtful, seen.starved - self.doubtful);
         }
+        let napped = (self.naps.within(seen.total()) - seen.blocked).min(seen.starved - seen.paused);
+        (seen.blocked, seen.starved) = (seen.blocked + napped, seen.starved - napped);
         let is_known = seen.total() > length / 5;
         // That time is like the other time off the CPU, unless it may well lie before the poll.
         if self.is_start_exact || seen.starved > seen.cpu {
@@ -219,13 +227,18 @@ impl Account {
             entries.retain(|entry| entry.wait.is_some() || self.unexplained < length / 2);
             return entries;
         };
+        // It slept where it ran, if no look has shown better.
+        if self.naps.within(length) > length / 10 && entries.iter().all(|entry| entry.wait.is_none()) {
+            let heaviest = entries.iter().max_by_key(|entry| entry.weight).cloned();
+            entries.extend(heaviest.map(|entry| Entry { wait: Some(UNKNOWN_WAIT), count: 1, ..entry }));
+        }
         for (is_blocked, time) in [(false, division.cpu), (true, division.blocked)] {
             let mut alike: Vec<&mut Entry> =
                 entries.iter_mut().filter(|entry| entry.wait.is_some() == is_blocked).collect();
             let total = alike.iter().fold(Ticks::ZERO, |sum, entry| sum + entry.weight.max(Ticks(1)));
             alike.iter_mut().for_each(|entry| entry.weight = time.scaled(entry.weight.max(Ticks(1)), total));
             if alike.is_empty() && time > length / 2 && !entries.is_empty() {
-                let wait = is_blocked.then_some(Wait { kind: pollcatch_report::WaitKind::Other, target: None });
+                let wait = is_blocked.then_some(UNKNOWN_WAIT);
                 entries.push(Entry { wait, at: self.start, weight: time, ..Entry::default() });
             }
         }

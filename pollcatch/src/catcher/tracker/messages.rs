@@ -1,6 +1,7 @@
 //! What the tracker is told, and what it answers.
 
 use super::account::{Division, Entry};
+use super::naps::Scheduled;
 use crate::capture::Trace;
 use crate::clock::Ticks;
 use crate::os::Thread;
@@ -86,6 +87,8 @@ pub(crate) struct Sighting {
     /// Known for a look only.
     pub(crate) facts: Option<Facts>,
     pub(crate) spans: Vec<Span>,
+    /// Known for a look that found it running.
+    pub(crate) scheduled: Option<Scheduled>,
 }
 
 /// A long poll that the hooks have timed.

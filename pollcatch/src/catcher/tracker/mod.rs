@@ -7,6 +7,7 @@ mod busy;
 mod doubts;
 mod lane;
 mod messages;
+mod naps;
 mod rules;
 mod run;
 #[cfg(test)]
@@ -14,6 +15,7 @@ mod tests;
 
 pub(super) use account::{Division, Entry};
 pub(super) use messages::{Actions, Caught, Look, Observation, Progress, Seen, Sighting, Timed, View, Worker};
+pub(super) use naps::Scheduled;
 
 use crate::clock::Ticks;
 use busy::Busy;
@@ -38,6 +40,7 @@ impl Tracker {
     pub(super) fn set_times(&mut self, threshold: Ticks, millisecond: Ticks, sample_gap: Ticks) {
         (self.rules.conditions.threshold, self.rules.millisecond, self.rules.conditions.sample_gap) =
             (threshold, millisecond, sample_gap);
+        self.rules.conditions.longest_nap = millisecond / 4;
     }
 
     pub(super) fn threshold(&self) -> Ticks {

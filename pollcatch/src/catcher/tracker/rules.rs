@@ -19,8 +19,7 @@ pub(super) struct Rules {
 
 impl Rules {
     pub(super) fn new() -> Rules {
-        let conditions =
-            Conditions { threshold: Ticks::NEVER, sample_gap: Ticks::ZERO, pause: Ticks::ZERO..Ticks::ZERO };
+        let conditions = Conditions { threshold: Ticks::NEVER, ..Conditions::default() };
         Rules { conditions, millisecond: Ticks(1), credit: Ticks::NEVER, credited: Ticks::ZERO, refused: None }
     }
 

@@ -81,6 +81,9 @@ impl Run {
         let Sighting { at, cpu, allowed, .. } = sighting;
         let (now, is_unmoved) = (Reading { at, cpu }, self.account.is_unmoved(cpu));
         (self.first, self.last) = (self.first.min(at), self.last.max(at));
+        if let Some(counts) = sighting.scheduled {
+            self.account.naps.note(at, counts, conditions.longest_nap);
+        }
         if sighting.spans.len() >= self.spans.len() {
             self.spans = sighting.spans;
         }

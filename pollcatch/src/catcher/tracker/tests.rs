@@ -290,6 +290,27 @@ fn cpu_time_from_before_a_poll_is_not_the_polls() {
 }
 
 #[test]
+fn sleeps_too_brief_to_be_seen_are_told_from_lack_of_cpu() {
+    // It computes for 40% of the time. The rest is many sleeps, many waits for a core, or a hypervisor's pauses.
+    for (turns_a_look, percent_runnable, expected) in [(50, 40, [60, 0]), (50, 100, [0, 60]), (1, 40, [0, 60])] {
+        let mut tracker = Tracker::new();
+        tracker.set_times(Ticks(10 * MS), Ticks(MS), Ticks(5 * MS));
+        let seen_at = |step: u64| {
+            let (age, is_sample) = (step * 2 * MS, step % 2 == 1);
+            let scheduled = Scheduled { runnable: Ticks(age * percent_runnable / 100), turns: step / 2 * turns_a_look };
+            let seen = if is_sample { Seen::Sampled { trace: trace(1, 7), gap: Ticks(MS) } } else { Seen::Running };
+            let scheduled = (!is_sample).then_some(scheduled);
+            Sighting { seen, scheduled, cpu: Ticks(age * 2 / 5), ..asleep(START, START + age) }
+        };
+        let (sightings, timed) =
+            ((1..50).map(seen_at).collect(), vec![Timed { cpu: Ticks(40 * MS), ..timed(START + 100 * MS)[0] }]);
+        let caught = tracker.step(Ticks(START + 101 * MS), Observation { sightings, timed, ..viewing(0) }).caught;
+        assert_eq!(caught[0].division.map(|division| [division.blocked, division.starved].map(millis)), Some(expected));
+        assert_eq!(time_at(&caught[0], 7), 40 + expected[0]);
+    }
+}
+
+#[test]
 fn an_idle_runtime_needs_no_rounds() {
     for setting in BOTH {
         let (found, rounds) =
