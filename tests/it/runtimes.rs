@@ -80,6 +80,19 @@ fn a_runtime_that_never_parks_is_covered_and_its_last_poll_is_not_stuck() {
 }
 
 #[test]
+fn a_task_is_not_blamed_for_the_wait_that_follows_block_on() {
+    isolated(|| {
+        let findings = catch(|| {
+            let runtime = instrumented_current_thread();
+            runtime.block_on(runtime.spawn(async { planted_spin(LONG / 2) })).unwrap();
+            planted_sleep(LONG * 8);
+        });
+        let poll = only_poll_in(&findings, "planted_spin");
+        assert!(poll.finished && poll.duration_ns - poll.starved_ns < LONG.as_nanos() as u64 * 4, "{}", describe(poll));
+    });
+}
+
+#[test]
 fn a_thread_that_has_left_block_on_is_not_blamed() {
     isolated(|| {
         let findings = catch(|| {

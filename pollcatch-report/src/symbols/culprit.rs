@@ -25,7 +25,11 @@ pub fn inside_poll(stack: &Stack) -> &[Arc<Frame>] {
 
 /// Whether the thread runs one of Tokio's schedulers, as opposed to waiting for one or serving `spawn_blocking`.
 pub fn runs_scheduler(stack: &[Arc<Frame>]) -> bool {
-    let is_scheduler = |rest: &str| rest.starts_with("current_thread") || rest.starts_with("multi_thread::worker");
+    let is_scheduler = |rest: &str| {
+        // Any thread may spawn and wake tasks, through a handle.
+        let item = rest.strip_prefix("current_thread::").or(rest.strip_prefix("multi_thread::worker::"));
+        item.is_some_and(|item| !item.starts_with("Handle") && !item.starts_with("<impl"))
+    };
     stack.iter().any(|frame| tokio_path(frame, "scheduler::").is_some_and(is_scheduler))
 }
 
@@ -41,12 +45,11 @@ pub fn is_polling(stack: &[Arc<Frame>]) -> bool {
     (runs_scheduler(stack) || stack.iter().any(polls)) && !is_parked(stack)
 }
 
-/// Whether the thread is in a scheduler's own code, between polls. Without lines, a poll may be inlined there.
+/// Whether nothing but the runtime's own code runs inside `block_on`. Without lines, a poll may be inlined there.
 pub fn is_between_polls(stack: &[Arc<Frame>]) -> bool {
     let is_tokios = |frame: &&Arc<Frame>| owner(frame, &[]) == Owner::Runtime;
-    let is_scheduler = |frame: &Arc<Frame>| {
-        frame.file.is_some() && tokio_path(frame, "scheduler::").is_some_and(|rest| rest.contains("block_on"))
-    };
+    let is_scheduler =
+        |frame: &Arc<Frame>| tokio_path(frame, "scheduler::").is_some_and(|rest| rest.contains("block_on"));
     stack.iter().take_while(is_tokios).any(is_scheduler)
 }
 

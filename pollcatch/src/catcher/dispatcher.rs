@@ -8,11 +8,11 @@ use super::shared::Shared;
 use super::sink::Sink;
 use super::survey::Survey;
 use super::tracker::{Caught, Division, Entry};
+use super::vetting::vet;
 use super::watchdog::Message;
 use crate::clock::{self, Rate, Ticks};
-use crate::slot::Kind;
 use crate::warn::warn;
-use crate::{hooks, lock, os, workers};
+use crate::{lock, os};
 use asprof_jfr::ThreadState;
 use pollcatch_report::causes::Places;
 use pollcatch_report::format::Gap;
@@ -129,9 +129,11 @@ impl Dispatcher {
         let since_epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(age);
         let was_passed_on = self.stuck.remove(&key);
         let mut poll = self.describe(&caught, was_passed_on.unwrap_or(since_epoch.as_nanos() as i64), age);
-        if !self.vet(&caught, &mut poll) && was_passed_on.is_none() {
+        let (start_ns, end_ns) = (poll.start_unix_ns, poll.end_unix_ns());
+        if !vet(&caught, &mut poll, self.shared.stopping.load(Relaxed)) && was_passed_on.is_none() {
             return;
         }
+        poll.was_stuck &= !poll.finished || was_passed_on.is_some();
         // A runtime that was only presumed to exist has now shown that it does.
         self.shared.most_workers.fetch_max(u64::from(poll.source == Source::Watched), Relaxed);
         if !poll.finished {
@@ -155,7 +157,9 @@ impl Dispatcher {
             (poll.sought_holders, poll.holders) = (true, suspects.into_iter().map(holder).collect());
         }
         poll.settle();
-        let poll = LongPoll::new(poll, caught.start..caught.end, &mut self.places);
+        let cut = |from: i64, to: i64| rate.ticks(Duration::from_nanos(from.abs_diff(to)));
+        let period = caught.start + cut(start_ns, poll.start_unix_ns)..caught.end - cut(poll.end_unix_ns(), end_ns);
+        let poll = LongPoll::new(poll, period, &mut self.places);
         self.sinks.iter_mut().for_each(|sink| sink.poll(&poll));
     }
 
@@ -218,50 +222,6 @@ impl Dispatcher {
             spans: caught.spans.clone(),
             samples,
             ..Poll::default()
-        }
-    }
-
-    /// Whether it was a poll at all, which only names can tell. Takes out the stacks that were in none.
-    fn vet(&mut self, caught: &Caught, poll: &mut Poll) -> bool {
-        let is_named = |sample: &PollSample| {
-            !sample.stack.is_empty() && !sample.stack.is_cut() && !symbols::is_stripped(&sample.stack)
-        };
-        let is_outside = |sample: &PollSample| is_named(sample) && !symbols::is_polling(&sample.stack);
-        let weight = |test: &dyn Fn(&PollSample) -> bool| {
-            pollcatch_report::sum(
-                poll.samples.iter().filter(|sample| test(sample)).map(|sample| sample.weight_ns.max(1)),
-            )
-        };
-        if poll.source == Source::Catcher {
-            let is_abandoned =
-                caught.facts.kind == Kind::Task && caught.was_stuck && weight(&is_outside) > poll.duration_ns / 10 * 9;
-            is_abandoned.then(hooks::warn_of_lost_hook);
-            return !is_abandoned;
-        }
-        let (outside, has_names) = (weight(&is_outside), poll.samples.iter().any(is_named));
-        let is_in_place = poll.samples.iter().any(|sample| symbols::excuses(&sample.stack)[1]);
-        if caught.excused == Ticks::ZERO && (is_in_place || outside > poll.duration_ns / 2) {
-            // Another thread may be running its worker now.
-            let runtimes =
-                workers::all().into_iter().filter(|runtime| runtime.number == poll.runtime && runtime.is_multi_thread);
-            runtimes.for_each(|runtime| runtime.needs_probe.store(true, Relaxed));
-        }
-        let polling = weight(&|sample| !is_outside(sample) && !symbols::is_between_polls(&sample.stack));
-        let polled_ns = pollcatch_report::scale(poll.duration_ns, polling, weight(&|_| true));
-        poll.samples.retain(|sample| !is_outside(sample));
-        match caught.source {
-            Source::Busy => !poll.samples.is_empty(),
-            _ if !caught.is_unproven => true,
-            _ if has_names => polled_ns >= poll.threshold_ns.max(poll.duration_ns / 10),
-            // A stripped program that hangs must not look healthy, and one that blocks after `block_on` must not look ill.
-            _ => {
-                !poll.finished
-                    && poll.workers > 0
-                    && poll
-                        .samples
-                        .iter()
-                        .any(|sample| sample.wait.as_ref().is_some_and(|wait| wait.kind == WaitKind::Lock))
-            }
         }
     }
 }

@@ -20,6 +20,7 @@ mod shared;
 mod sink;
 mod survey;
 mod tracker;
+mod vetting;
 mod watchdog;
 
 pub use builder::CatcherBuilder;
