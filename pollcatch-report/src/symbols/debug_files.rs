@@ -97,7 +97,8 @@ impl DebugFiles {
         let Address { module, offset } = frame.address.as_ref()?;
         self.builds_seen.insert(Arc::clone(&module.build_id));
         let is_given = || self.given.iter().any(|(_, id, ..)| **id == *module.build_id);
-        if frame.file.is_some() || (is_system(frame) && !is_given()) {
+        // A module has a root if its process has read its lines, so reading them again would add nothing.
+        if frame.file.is_some() || ((is_system(frame) || !module.root.is_empty()) && !is_given()) {
             return None;
         }
         if !self.images.contains_key(module) {
