@@ -153,7 +153,7 @@ pub(crate) fn before(kind: Kind, task: impl FnOnce() -> Task) {
     );
 }
 
-// Each path ends in at most one call, so that the short one needs no stack frame.
+// A short poll makes no call: whatever else can happen is in a cold function.
 impl Local {
     #[inline(always)]
     fn begin(&self, kind: Kind, frame: usize, task: impl FnOnce() -> Task) {
@@ -167,7 +167,7 @@ impl Local {
         self.mark.set(SampleMark::current().or_else(no_counter));
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn begin_watched(&self, kind: Kind, task: Task) {
         let slot = self.slot.get().or_else(|| self.take_slot());
         self.watched.set(slot);
@@ -193,7 +193,7 @@ impl Local {
         }
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn end_watched(&self, slot: &Slot, label: &'static str) {
         let end = clock::now();
         self.last_end.set((end, SETTINGS.round.load(Relaxed)));
