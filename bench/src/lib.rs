@@ -32,6 +32,15 @@ pub fn race<const N: usize>(rounds: usize, mut contenders: [&mut dyn FnMut() -> 
     std::array::from_fn(|index| median(rounds.iter().map(|round| round[index]).collect()))
 }
 
+/// Yields this many times, and returns the nanoseconds for each.
+pub async fn yields(count: u32) -> f64 {
+    let start = Instant::now();
+    for _ in 0..count {
+        tokio::task::yield_now().await;
+    }
+    start.elapsed().as_nanos() as f64 / f64::from(count)
+}
+
 /// This program again, with the library where async-profiler-agent looks for it, so that both load one copy.
 pub fn this_program(library_dir: &Path) -> Result<Command> {
     let library = library_dir.join("libasyncProfiler.so");

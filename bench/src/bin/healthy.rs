@@ -15,6 +15,13 @@ fn watch(what: &str, seconds: u64) -> Result<()> {
     Ok(())
 }
 
+/// The share of a core that it takes to wake every 8 ms, and do nothing.
+fn percent_to_wake(seconds: u64) -> Result<f64> {
+    (0..seconds * 125).for_each(|_| std::thread::park_timeout(ms(8)));
+    let counts = std::fs::read_to_string("/proc/thread-self/schedstat")?;
+    Ok(counts.split(' ').next().unwrap_or_default().parse::<f64>()? / 1e7 / seconds as f64)
+}
+
 /// The share of a poll of 5 ms that short interruptions take. The timer's signal and its handler are among them.
 fn interrupted() -> f64 {
     pollcatch::before_poll_hook();
@@ -47,7 +54,9 @@ fn main() -> Result<()> {
     };
     (0..100).for_each(|_| drop(runtime.spawn(tick())));
     std::thread::sleep(ms(3000));
+    let sleeper = std::thread::spawn(|| percent_to_wake(20));
     watch("healthy", 20)?;
+    println!("{:12}{:.3}% for a thread that only wakes as often", "", sleeper.join().expect("it does not panic")?);
 
     runtime.spawn(async {
         loop {

@@ -2,13 +2,12 @@
 
 use anyhow::{Result, bail, ensure};
 use async_profiler_agent::pollcatch as agent;
-use benchmarks::{PLANTED_LINES, Server, median, ms, planted_sleep, planted_spin, sits_at, sits_in, this_program, wrk};
+use benchmarks::{PLANTED_LINES, Server, median, ms, planted_spin, sits_at, sits_in, this_program, wrk, yields};
 use dial9::analysis::{TraceReader, analysis_events::Dial9Event};
 use dial9::{Dial9HandleTokioExt, RecorderPerfExt, TokioAttachOptions};
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::path::Path;
-use std::time::Instant;
 use tokio::runtime::{Builder, Runtime};
 
 const TOOLS: [&str; 5] = ["none", "no-flag", "pollcatch", "agent", "dial9"];
@@ -66,14 +65,6 @@ fn under(tool: &str, dir: &Path, with_io: bool, job: impl FnOnce(Runtime) -> Res
     Ok(())
 }
 
-async fn yields(count: u32) -> f64 {
-    let start = Instant::now();
-    for _ in 0..count {
-        tokio::task::yield_now().await;
-    }
-    start.elapsed().as_nanos() as f64 / f64::from(count)
-}
-
 fn time_yields(runtime: Runtime) -> Result<()> {
     // Long stretches, so that a tool's background work falls inside them.
     let rounds = (0..5).map(|_| runtime.block_on(runtime.spawn(yields(500_000))));
@@ -81,11 +72,18 @@ fn time_yields(runtime: Runtime) -> Result<()> {
     Ok(())
 }
 
+const SLEEP_LINE: u32 = line!() + 4;
+
+/// A plain function would end in a tail call, which leaves the peers no frame to find.
+async fn planted_sleep() {
+    std::thread::sleep(ms(20));
+}
+
 fn plant(runtime: Runtime) -> Result<()> {
     for index in 0..PLANTED {
         runtime.block_on(runtime.spawn(async move {
             yields(2000).await;
-            if index.is_multiple_of(2) { planted_sleep(ms(20)) } else { planted_spin(ms(20)) }
+            if index.is_multiple_of(2) { planted_sleep().await } else { planted_spin(ms(20)) }
         }))?;
     }
     Ok(())
@@ -108,7 +106,7 @@ fn timed_reads(runtime: Runtime) -> Result<()> {
 
 /// How many sleeps and spins have a long poll with the planted function in a stack, and how many with its line.
 fn found(tool: &str, dir: &Path) -> Result<[[usize; 2]; 2]> {
-    let functions = [("planted_sleep", PLANTED_LINES[0]), ("planted_spin", PLANTED_LINES[1])];
+    let functions = [("planted_sleep", SLEEP_LINE), ("planted_spin", PLANTED_LINES[1])];
     if tool != "dial9" {
         let polls = benchmarks::analyse(dir)?.polls;
         return Ok(functions.map(|(function, line)| {
