@@ -42,12 +42,14 @@ struct Values<'a, const N: usize> {
 }
 
 /// How to read a wanted type.
+#[derive(Clone)]
 struct Layout<'a> {
     id: u64,
     kind: usize,
     steps: Vec<Step<'a>>,
 }
 
+#[derive(Clone, Copy)]
 enum Step<'a> {
     /// Into this place of `Values::ints`.
     Int(usize),
@@ -59,6 +61,11 @@ impl<'a> Chunk<'a> {
     /// Where the chunk starts in the input.
     pub fn offset(&self) -> u64 {
         self.offset
+    }
+
+    /// Its length in bytes.
+    pub fn size(&self) -> usize {
+        self.bytes.len()
     }
 
     /// False for the tail of a file that was cut short, is still being written, or whose process was killed.
@@ -111,7 +118,7 @@ impl<'a> Chunk<'a> {
     }
 
     /// CPU and wall-clock samples.
-    pub fn samples(&self) -> impl Iterator<Item = Result<Sample, Error>> {
+    pub fn samples(&self) -> impl Iterator<Item = Result<Sample, Error>> + Clone {
         let fields = ["startTime", "sampledThread", "stackTrace", "state", "samples"];
         let (mut thread_id, mut state_of) = (self.thread_ids(), memo(|key| self.constants.states.get(&key).copied()));
         self.events(
@@ -200,7 +207,7 @@ impl<'a> Chunk<'a> {
     }
 
     /// async-profiler's keys are the ids themselves, which serves where the pool is missing.
-    fn thread_ids(&self) -> impl FnMut(u64) -> u64 {
+    fn thread_ids(&self) -> impl FnMut(u64) -> u64 + Clone {
         memo(|key| self.constants.thread_ids.get(&key).copied().unwrap_or(key))
     }
 
@@ -232,8 +239,8 @@ impl<'a> Chunk<'a> {
         &self,
         types: &[&str],
         wanted: [&str; N],
-        mut build: impl FnMut(&Values<'a, N>) -> Decoded<T>,
-    ) -> impl Iterator<Item = Result<T, Error>> {
+        mut build: impl FnMut(&Values<'a, N>) -> Decoded<T> + Clone,
+    ) -> impl Iterator<Item = Result<T, Error>> + Clone {
         let metadata = &self.constants.metadata;
         let layout = |(kind, name): (usize, &&str)| {
             let class = &metadata.classes[metadata.find(name)?];
@@ -297,7 +304,7 @@ impl<'a> Chunk<'a> {
 
 /// Remembers the last answer, since neighbouring events mostly have the same thread, state and name.
 #[inline(always)]
-fn memo<T: Copy>(look_up: impl Fn(u64) -> T) -> impl FnMut(u64) -> T {
+fn memo<T: Copy>(look_up: impl Fn(u64) -> T + Clone) -> impl FnMut(u64) -> T + Clone {
     let mut last = (0, look_up(0));
     move |key| {
         if key != last.0 {

@@ -52,6 +52,32 @@ fn a_poll_that_straddles_chunks_is_one_entry() {
 }
 
 #[test]
+fn a_large_chunk_gives_each_long_poll_all_its_samples() {
+    isolated(|| {
+        let config = Config::new("a.jfr").wall(ms(100_000)).wall_signal(libc::SIGVTALRM).chunk_size(0);
+        let recording = Profiler::load().unwrap().start(&config).unwrap();
+        // SAFETY: the recording has installed the signal's handler.
+        let sample = |count: u32| (0..count).for_each(|_| _ = unsafe { libc::raise(libc::SIGVTALRM) });
+        for long_samples in [1, 700, 1500] {
+            (0..20_000).for_each(|_| hooked(|| sample(1)));
+            hooked(|| (sample(long_samples), planted_sleep(LONG)).1);
+        }
+        recording.stop().unwrap();
+
+        // With no least length, every sample is in a poll that is kept, and none can be passed over.
+        let (all, min_ns) = (analyse("."), LONG.as_nanos() as u64 * 9 / 10);
+        let mut long = pollcatch_report::Analysis::new(pollcatch_report::Options { min_ns, ..Default::default() });
+        chunks("a.jfr", |chunk| (assert!(chunk.size() > 2 << 20), long.add_chunk(chunk).unwrap()).1);
+        let long = long.finish();
+        let counts = |polls: &[pollcatch_report::Poll]| -> Vec<usize> {
+            polls.iter().filter(|poll| poll.duration_ns >= min_ns).map(|poll| poll.samples.len()).collect()
+        };
+        assert_eq!((counts(&long.polls), long.coverage.samples), (counts(&all.polls), all.coverage.samples));
+        assert!(counts(&long.polls).iter().any(|&count| count > 1000), "{:?}", counts(&long.polls));
+    });
+}
+
+#[test]
 fn nested_pairs_are_one_poll_and_a_stray_after_hook_is_nothing() {
     isolated(|| {
         let findings = sample_while(Clock::Counter, || {

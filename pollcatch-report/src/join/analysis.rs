@@ -3,6 +3,7 @@
 //! Each chunk is walked twice, for its polls and then for its samples, so that only the selected polls and their
 //! samples are ever held.
 
+use super::batches::{Batch, Samples};
 use super::clock::{self, RateFit};
 use super::coverage::Coverage;
 use super::side_file::SideFile;
@@ -90,7 +91,8 @@ impl Analysis {
         let mut failure = None;
         self.chunk_start_ns = chunk.start_unix_ns();
         let mut walks = Walks::default();
-        let polls = self.read_polls(chunk, &mut walks, &mut failure);
+        let (samples, polls) =
+            Samples::beside(chunk, chunk.samples(), || self.read_polls(chunk, &mut walks, &mut failure));
         let origin = *self.origin.get_or_insert(Origin::Recording(chunk.start_unix_ns()));
         for mut poll in polls {
             poll.thread_name = chunk.thread_name(poll.thread_id).cloned();
@@ -103,7 +105,7 @@ impl Analysis {
                 timeline.settle(walk.settled_ns);
             }
         }
-        if let Err(error) = self.read_samples(chunk, origin, walks, &mut failure) {
+        if let Err(error) = self.read_samples(chunk, samples, origin, walks, &mut failure) {
             failure = Some(error);
         }
         self.bound_memory();
@@ -260,9 +262,10 @@ impl Analysis {
         self.rate.nanos_per_tick().or(same_clock.then_some(1.0))
     }
 
-    fn read_samples(
+    fn read_samples<I: Iterator<Item = Result<Sample, Error>> + Clone + Send>(
         &mut self,
         chunk: &Chunk<'_>,
+        mut samples: Samples<I>,
         origin: Origin,
         mut walks: Walks,
         failure: &mut Option<Error>,
@@ -277,7 +280,16 @@ impl Analysis {
         };
 
         let mut waiting = 0;
-        for sample in chunk.samples() {
+        loop {
+            let passes_over = |batch: &Batch<I>| {
+                let timeline = self.timelines.get(&(origin, batch.thread_id));
+                let is_unwanted = !self.options.keep_loose_samples
+                    && *batch.unix_ns.end() <= walks.of(batch.thread_id).settled_ns
+                    && timeline.is_none_or(|timeline| timeline.is_idle_in(&batch.unix_ns));
+                self.coverage.samples += if is_unwanted { batch.count } else { 0 };
+                is_unwanted
+            };
+            let Some(sample) = samples.next(passes_over) else { break };
             let Ok(sample) = sample.map_err(|error| _ = failure.get_or_insert(error)) else { continue };
             self.coverage.samples += u64::from(sample.count);
             let (unix_ns, thread_id) = (chunk.unix_ns(sample.ticks), sample.thread_id);

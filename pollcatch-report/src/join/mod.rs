@@ -1,6 +1,7 @@
 //! Joins a recording's polls, stacks and samples into one model.
 
 mod analysis;
+mod batches;
 mod clock;
 mod coverage;
 mod futures;

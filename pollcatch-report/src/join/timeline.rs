@@ -5,7 +5,7 @@ use crate::poll::{Poll, PollSample};
 use crate::stack::Stack;
 use foldhash::{HashMap, HashSet};
 use std::collections::BTreeMap;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 /// A poll can straddle chunks, so samples after a thread's last poll are kept: this many a thread, and in all.
 pub(crate) const MAX_WAITING_PER_THREAD: usize = 4096;
@@ -48,6 +48,12 @@ impl Timeline {
             .next_back()
             .map_or(i64::MIN, |(_, entry)| entry.poll.end_unix_ns().saturating_add(1));
         after..self.polls.range(unix_ns..).next().map_or(i64::MAX, |(&start, _)| start)
+    }
+
+    /// Whether no poll has any part in this time.
+    pub(crate) fn is_idle_in(&self, unix_ns: &RangeInclusive<i64>) -> bool {
+        let gap = self.gap_at(*unix_ns.start());
+        gap.contains(unix_ns.start()) && gap.contains(unix_ns.end())
     }
 
     /// Adds a poll, unless another source has told of it already.
