@@ -105,9 +105,18 @@ impl Poll {
         blame(self, self.threshold_ns.min(self.duration_ns), &[""; 0])
     }
 
-    /// The stack in which it spent the most time.
+    /// The heaviest stack of the function in which it spent the most time. A function that computes has many stacks, of
+    /// which each may be lighter than a stray one. Recordings without addresses keep their heaviest stack.
     pub fn stack(&self) -> Option<Stack> {
-        self.blame().stacks().into_iter().next().map(|(stack, _)| stack)
+        let stacks = self.blame().stacks();
+        if stacks.len() < 3 || stacks[0].0[0].address.is_none() {
+            return stacks.into_iter().next().map(|(stack, _)| stack);
+        }
+        let functions: Vec<_> =
+            stacks.iter().map(|(stack, _)| symbols::culprit(stack, &[]).map(|(_, at)| at.function)).collect();
+        let weights = functions.iter().zip(&stacks).map(|(function, &(_, nanos))| (function, nanos));
+        let heaviest = weights.collect::<Tally<_>>().heaviest()?;
+        functions.iter().position(|function| function == heaviest).map(|index| stacks[index].0.clone())
     }
 
     /// Sets `excused`, once its samples are known.
@@ -119,7 +128,7 @@ impl Poll {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::stack::Frame;
+    use crate::stack::{Address, Frame};
 
     fn poll(starved_ns: u64, samples: &[(&str, u64)]) -> Poll {
         let sample = |&(symbol, weight_ns): &(&str, u64)| PollSample {
@@ -150,5 +159,15 @@ mod tests {
         let partly = poll(0, &[(in_place, 900), ("app::b", 150)]);
         assert_eq!(judge(&partly, &[]), (Verdict::AtFault, 150));
         assert_eq!(&*partly.stack().unwrap()[0].symbol, "app::b");
+    }
+
+    #[test]
+    fn a_poll_is_shown_by_its_heaviest_function_though_another_has_the_heaviest_stack() {
+        let mut spread = poll(0, &[("app::stray", 60), ("app::hash", 50), ("app::hash", 55), ("app::hash", 50)]);
+        for (offset, sample) in (0..).zip(&mut spread.samples) {
+            let address = Some(Address { module: Default::default(), offset });
+            sample.stack = [Frame { address, ..Frame::clone(&sample.stack[0]) }.into()].into_iter().collect();
+        }
+        assert_eq!(spread.stack(), Some(spread.samples[2].stack.clone()));
     }
 }
