@@ -41,8 +41,16 @@ pub(crate) struct Reader {
 impl Reader {
     /// It holds this many descriptors.
     pub(crate) fn new(descriptors: usize) -> Reader {
-        let files = (0..descriptors).filter_map(|_| Some((0, File::open("/proc/self/stat").ok()?))).collect();
-        Reader { unwinder: Unwinder::default(), files, capacity: descriptors, stack: Vec::new() }
+        let mut reader =
+            Reader { unwinder: Unwinder::default(), files: VecDeque::new(), capacity: descriptors, stack: Vec::new() };
+        reader.reserve_descriptors();
+        reader
+    }
+
+    fn reserve_descriptors(&mut self) {
+        for _ in self.files.len()..self.capacity {
+            File::open("/proc/self/stat").into_iter().for_each(|file| self.files.push_front((0, file)));
+        }
     }
 
     pub(crate) fn program(&mut self) -> Option<Arc<Module>> {
@@ -60,10 +68,14 @@ impl Reader {
         // A file that is kept may be of an earlier thread with the same id.
         let kept = self.files.iter().position(|(kept, _)| *kept == thread).and_then(|index| self.files.remove(index));
         let read = |file: File, line: &mut [u8]| Some((file.read_at(line, 0).ok()?, file));
-        let (len, file) = kept.and_then(|(_, file)| read(file, line)).or_else(|| {
+        let opened = kept.and_then(|(_, file)| read(file, line)).or_else(|| {
             self.files.drain(..(self.files.len() + 1).saturating_sub(self.capacity).min(self.files.len()));
             read(File::open(format!("/proc/self/task/{thread}/syscall")).ok()?, line)
-        })?;
+        });
+        let Some((len, file)) = opened else {
+            self.reserve_descriptors();
+            return None;
+        };
         self.files.extend((self.capacity > 0).then_some((thread, file)));
         str::from_utf8(&line[..len]).ok()
     }

@@ -165,10 +165,9 @@ impl Lane {
                 let interval =
                     if is_quiet { context.rules.millisecond * 500 } else { context.rules.between_looks(age) };
                 look(slot, &mut stall.track, interval, context);
-                if !is_worker
-                    && now - stall.first_seen > context.rules.millisecond * 50
-                    && !std::mem::replace(&mut stall.is_probed, true)
-                {
+                let (since, millis) = stall.probed.map_or((stall.first_seen, 50), |probed| (probed, 1000));
+                if !is_worker && now - since > context.rules.millisecond * millis {
+                    stall.probed = Some(now);
                     context.actions.probe.extend(self.worker.map(|worker| worker.runtime));
                 }
             }

@@ -47,7 +47,8 @@ pub(super) struct Stall {
     pub(super) follows_park: bool,
     /// Whether the thread has given its worker away, in `block_in_place`.
     pub(super) is_handed_off: bool,
-    pub(super) is_probed: bool,
+    /// When its runtime was last probed, to learn whether that has shut down.
+    pub(super) probed: Option<Ticks>,
 }
 
 /// What a step gives every lane.
