@@ -247,6 +247,5 @@ fn ten_million_short_tasks_leave_memory_flat() {
         assert!(grown < 16_000, "{grown} KiB");
         assert_eq!(catcher.counters().polls, if HAS_HOOKS { 10_000_000 } else { 0 });
         catcher.stop().unwrap();
-        assert_none_blamed(&analyse("."));
     });
 }

@@ -126,7 +126,9 @@ fn runtimes_that_come_and_go_leak_nothing() {
         std::thread::sleep(ms(200));
         let descriptors = count_entries("/proc/self/fd");
         (0..100).for_each(cycle);
-        eventually("every runtime's end", || is_let_go() && count_entries("/proc/self/fd") <= descriptors);
+        eventually("every runtime's end", is_let_go);
+        // A runtime has three. The watchdog closes one of its own for a moment, to open another.
+        eventually("their descriptors' end", || count_entries("/proc/self/fd") < descriptors + 3);
     });
 }
 
@@ -231,5 +233,20 @@ fn ten_million_short_polls_blame_no_function() {
             tasks.into_iter().for_each(|task| runtime.block_on(task).unwrap());
         });
         assert_none_blamed(&findings);
+    });
+}
+
+#[test]
+#[ignore = "slow without --release"]
+fn short_tasks_that_are_spawned_from_outside_a_runtime_that_never_parks_blame_no_function() {
+    isolated(|| {
+        let catcher = Catcher::builder("a.jfr").lines(false).start().unwrap();
+        let runtime = instrumented_current_thread();
+        for _ in 0..1000 {
+            (0..999).for_each(|_| drop(runtime.spawn(async {})));
+            runtime.block_on(runtime.spawn(async {})).unwrap();
+        }
+        catcher.stop().unwrap();
+        assert_none_blamed(&analyse("."));
     });
 }

@@ -36,9 +36,8 @@ pub fn runs_scheduler(stack: &[Arc<Frame>]) -> bool {
 /// Whether the thread is polling something for Tokio.
 pub fn is_polling(stack: &[Arc<Frame>]) -> bool {
     let polls = |frame: &Arc<Frame>| {
-        ["task::raw::poll", "task::harness::", "context::scoped"]
-            .iter()
-            .any(|module| tokio_path(frame, module).is_some())
+        ["task::raw::poll", "task::harness::"].iter().any(|module| tokio_path(frame, module).is_some())
+            || tokio_path(frame, "context::scoped").is_some_and(|rest| rest.contains("::set"))
             || frame.symbol.trim_start_matches('<').starts_with("tokio::task::local")
                 && !frame.symbol.contains("block_on")
     };

@@ -10,6 +10,9 @@ use std::sync::atomic::Ordering::Relaxed;
 /// Without lines, a root future can be inlined into the scheduler. That is believed after this many thresholds there.
 const INLINED_THRESHOLDS: u64 = 6;
 
+/// Among samples that are in no poll, fewer than this in a future may each be of another short poll.
+const LEAST_SAMPLES: u32 = 3;
+
 /// Whether to report it. Takes out the stacks that were in no poll. With `is_last`, no more will be heard of it.
 pub(super) fn vet(caught: &Caught, poll: &mut Poll, is_last: bool) -> bool {
     let outside = weight(poll, is_outside);
@@ -81,7 +84,11 @@ fn polled_ns(poll: &Poll) -> u64 {
         sample.wait.is_none()
             && (is_beside_task(sample) || (!may_be_inlined && symbols::is_between_polls(&sample.stack)))
     };
-    let polling = weight(poll, |sample| !is_outside(sample) && !is_between(sample));
+    let is_polling = |sample: &PollSample| !is_outside(sample) && !is_between(sample);
+    let evidence = |sample: &PollSample| if sample.wait.is_some() { LEAST_SAMPLES } else { sample.count };
+    let seen: u32 = poll.samples.iter().filter(|sample| is_polling(sample)).map(evidence).sum();
+    let is_stray = seen < LEAST_SAMPLES && !poll.samples.iter().all(is_polling);
+    let polling = if is_stray { 0 } else { weight(poll, is_polling) };
     pollcatch_report::scale(poll.duration_ns, polling, weight(poll, |_| true))
 }
 
