@@ -88,7 +88,9 @@ fn on_a_full_disk_the_service_is_told_and_recording_resumes() {
         eventually("the reports, and a failed new file", || {
             ERRORS.load(SeqCst) == 1 && REPORTS.load(SeqCst) == 1 && catcher.counters().write_errors >= 4
         });
-        assert_eq!((catcher.counters().lost, jfr_files(".").len()), (0, 2));
+        assert_eq!(catcher.counters().lost, 0);
+        // Each try removes the last one's empty file, so for a moment there is only the cut one.
+        eventually("the cut file and one new one", || jfr_files(".").len() == 2);
 
         limit_file_size(libc::RLIM_INFINITY);
         eventually("a new file", || catcher.flush().is_ok());
