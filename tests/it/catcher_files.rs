@@ -50,25 +50,28 @@ fn rotation_loses_no_poll_and_a_stuck_one_is_one_across_files() {
 #[test]
 fn no_worker_writes_or_waits_for_a_rotation() {
     isolated(|| {
-        let activity = || {
-            let read = |file: &str| std::fs::read_to_string(format!("/proc/thread-self/{file}")).unwrap();
-            let wanted = |line: &&str| line.starts_with("syscw") || line.starts_with("voluntary");
-            (read("io") + &read("status"))
-                .lines()
-                .filter(wanted)
-                .map(|line| line.split_whitespace().nth(1).unwrap().parse().unwrap())
-                .collect::<Vec<u64>>()
+        let writes = || {
+            let io = std::fs::read_to_string("/proc/thread-self/io").unwrap();
+            io.lines().find(|line| line.starts_with("syscw")).unwrap().to_owned()
+        };
+        // SAFETY: a zeroed `rusage` is valid, and the call writes only that.
+        let faults_and_sleeps = || unsafe {
+            let mut usage: libc::rusage = std::mem::zeroed();
+            assert_eq!(libc::getrusage(libc::RUSAGE_THREAD, &mut usage), 0);
+            (usage.ru_minflt + usage.ru_majflt, usage.ru_nvcsw)
         };
         let catcher = Catcher::builder("a.jfr").rotation(Rotation::new().every(ms(100))).start().unwrap();
         hooked(|| {});
-        let (before, start) = (activity(), std::time::Instant::now());
+        let (written, start, mut sleeps) = (writes(), std::time::Instant::now(), 0);
         while start.elapsed() < ms(2000) {
+            let before = faults_and_sleeps();
             (0..1000).for_each(|_| hooked(|| {}));
+            let after = faults_and_sleeps();
+            // A page fault can wait for the disk or for the memory map.
+            sleeps += if after.0 == before.0 { after.1 - before.1 } else { 0 };
         }
-        let after = activity();
-        assert_eq!(after[0], before[0], "writes");
-        // A page fault can wait for the memory map while a thread starts.
-        assert!(after[1] - before[1] < 4 && jfr_files(".").len() > 4, "sleeps: {before:?} {after:?}");
+        assert_eq!(writes(), written);
+        assert!(sleeps < 4 && jfr_files(".").len() > 4, "{sleeps} sleeps");
         catcher.stop().unwrap();
     });
 }
