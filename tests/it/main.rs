@@ -13,6 +13,7 @@ mod events;
 mod generated;
 mod hooks;
 mod host;
+mod interruptions;
 mod loading;
 mod measure;
 mod process;

@@ -105,6 +105,10 @@ impl Call {
         None
     }
 
+    pub(crate) fn interruption(&self) -> Option<u64> {
+        None
+    }
+
     pub(crate) fn is_epoll(&self) -> bool {
         false
     }

@@ -302,12 +302,17 @@ impl Watchdog {
         let (facts, spans) = (slot.facts(poll_start, at), crate::spans::of(slot));
         let scheduled = (state == State::Running).then(|| os::scheduling(thread)).flatten();
         let scheduled = scheduled.map(|(runnable, turns)| Scheduled { runnable: self.rate.ticks(runnable), turns });
-        let mut lock_wait = None;
+        let (mut lock_wait, mut interruption) = (None, None);
         let seen = match state {
             State::Running => Seen::Running,
             State::Blocked(_) if look.unmoved_at == Some(cpu) => Seen::Blocked(None),
             State::Blocked(Some(call)) => {
                 let (trace, wait) = self.reader.stack(thread, &call, slot.mailbox.stack_top(), self.targets)?;
+                if poll_start == Ticks::ZERO {
+                    interruption = call.interruption();
+                    // A signal since `cpu` was read would pass for a move at the next look.
+                    (self.rate.ticks(capture::cpu_time(thread)?) == cpu).then_some(())?;
+                }
                 lock_wait = call.futex().map(|_| (call, trace.clone()));
                 Seen::Blocked(Some((trace, wait)))
             }
@@ -338,6 +343,7 @@ impl Watchdog {
             facts: Some(facts),
             spans,
             scheduled,
+            interruption,
         })
     }
 

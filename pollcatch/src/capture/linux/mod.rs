@@ -3,6 +3,7 @@
 #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
 #[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
 mod arch;
+mod interruption;
 mod memory;
 mod modules;
 mod reader;

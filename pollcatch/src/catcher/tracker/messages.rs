@@ -89,6 +89,8 @@ pub(crate) struct Sighting {
     pub(crate) spans: Vec<Span>,
     /// Known for a look that found it running.
     pub(crate) scheduled: Option<Scheduled>,
+    /// Known for a look that took a stack without hooks. It changes when a signal interrupts the wait.
+    pub(crate) interruption: Option<u64>,
 }
 
 /// A long poll that the hooks have timed.

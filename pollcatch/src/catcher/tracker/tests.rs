@@ -13,6 +13,8 @@ enum Does {
     /// In this task and at this place.
     Compute(u64, u32),
     Block(u64, u32),
+    /// Interrupts a wait.
+    Signal,
     Starve,
     Park,
 }
@@ -40,7 +42,7 @@ fn simulate(script: Script, setting: Setting) -> (Vec<Caught>, u64) {
     tracker.set_times(Ticks(10 * MS), Ticks(MS), Ticks(5 * MS));
     let (mut now, mut cpu, mut polls, mut poll_start, mut working_since) = (START, 0, 0, 0, START);
     let (mut progress, mut wake, mut rounds) = (Progress { parks: 1, busy: Ticks::ZERO }, Some(START), 0);
-    let (mut pending, mut caught) = (Observation::default(), Vec::new());
+    let (mut pending, mut caught, mut interruption) = (Observation::default(), Vec::new(), None);
     for (does, length, ends_poll) in
         [(Does::Park, 30 * MS, false)].into_iter().chain(script).chain([(Does::Park, 2000 * MS, false)])
     {
@@ -51,6 +53,7 @@ fn simulate(script: Script, setting: Setting) -> (Vec<Caught>, u64) {
         if does != Does::Park && poll_start == 0 {
             (poll_start, polls) = (now, polls + 1);
         }
+        interruption = if does == Does::Signal { Some(now) } else { interruption };
         let hooked = Ticks(if setting.hooks { poll_start } else { 0 });
         for _ in 0..length / 50 {
             now += 50;
@@ -93,7 +96,7 @@ fn simulate(script: Script, setting: Setting) -> (Vec<Caught>, u64) {
             let sightings = actions
                 .looks
                 .iter()
-                .map(|look| Sighting { seen: answer(look), cpu: Ticks(cpu), ..sighting.clone() })
+                .map(|look| Sighting { seen: answer(look), cpu: Ticks(cpu), interruption, ..sighting.clone() })
                 .collect();
             caught.extend(actions.caught);
             caught.extend(tracker.step(Ticks(now), Observation { sightings, ..Observation::default() }).caught);
@@ -219,6 +222,23 @@ fn long_polls_back_to_back_are_told_apart_without_hooks() {
             "{found:?}"
         );
     }
+}
+
+#[test]
+fn a_wait_that_is_taken_up_again_after_a_signal_is_no_new_poll() {
+    // A signal's traces outlast the wait that it interrupted.
+    let (wait, signal) = ((Does::Block(1, 7), 40 * MS, false), (Does::Signal, 0, false));
+    let last = (wait.0, wait.1, true);
+    let found = polls(vec![wait, signal, wait, signal, last, last, wait, signal, last], BOTH[1]);
+    let lengths: Vec<u64> = found.iter().map(|poll| (millis(poll.end - poll.start) + 5) / 10 * 10).collect();
+    assert_eq!(lengths, [120, 40, 80]);
+}
+
+#[test]
+fn a_wait_that_is_taken_up_again_after_a_pause_is_no_new_poll() {
+    let script = vec![(Does::Block(1, 7), 40 * MS, false), (Does::Block(1, 7), 40 * MS, true)];
+    let found = polls(script, Setting { pause: Some((70_050, 400 * MS)), ..BOTH[1] });
+    assert!(found.len() == 1 && time_at(&found[0], 7).abs_diff(80) <= 5, "{found:?}");
 }
 
 /// A tracker that has looked at a hooked poll from `START`, and found it asleep.

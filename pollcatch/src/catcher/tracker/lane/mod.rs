@@ -20,7 +20,7 @@ impl Lane {
     }
 
     pub(super) fn sight(&mut self, sighting: Sighting, context: &mut Context<'_>) {
-        let (at, threshold) = (sighting.at, context.rules.threshold());
+        let at = sighting.at;
         if matches!(sighting.seen, Seen::Sampled { .. }) {
             self.sampled = at;
         }
@@ -44,10 +44,11 @@ impl Lane {
             self.hooked = Some(hooked);
         } else if let Some(stall) = self.stall.as_ref().filter(|stall| at >= stall.earliest) {
             let (run, between) = (&stall.track.run, stall.track.run.last.midway_to(at));
-            if stall.is_handed_off && (run.is_ended_by(&sighting, threshold) || run.has_returned(&sighting)) {
+            let is_ended = run.is_ended_by(&sighting, &context.rules.conditions);
+            if stall.is_handed_off && (is_ended || run.has_returned(&sighting)) {
                 return self.end_stall(None, between, context);
             }
-            if run.is_ended_by(&sighting, threshold) {
+            if is_ended {
                 self.separate(between, between, context);
             }
             let Some(stall) = &mut self.stall else { return };

@@ -168,7 +168,7 @@ impl Lane {
         let run = &stall.track.run;
         let is_long_call = matches!(sighting.seen, Seen::Sampled { gap, .. } if gap >= rules.threshold());
         let continues =
-            (stall.last_seen > stall.first_seen || !run.is_empty()) && !run.is_ended_by(sighting, rules.threshold());
+            (stall.last_seen > stall.first_seen || !run.is_empty()) && !run.is_ended_by(sighting, &rules.conditions);
         stall.progress == worker.progress || !worker.progress.is_awake() || continues || is_long_call
     }
 }
