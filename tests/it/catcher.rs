@@ -33,7 +33,7 @@ fn a_task_that_yields_often_and_blocks_once_is_caught_on_any_clock() {
 
             let findings = analyse(".");
             let poll = only_poll_in(&findings, "planted_sleep");
-            let least = inner.mul_f64(if HAS_HOOKS { 0.995 } else { 0.8 });
+            let least = if HAS_HOOKS { inner.mul_f64(0.995) } else { LONG / 2 };
             assert!(
                 (least.as_nanos()..outer.mul_f64(1.1).as_nanos()).contains(&poll.duration_ns.into()),
                 "{poll:?} {inner:?}"

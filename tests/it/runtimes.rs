@@ -37,7 +37,7 @@ fn watch_covers_either_flavour_and_a_local_set_from_any_thread() {
             assert!(
                 poll.source == Source::Watched
                     && poll.least_ns <= Some(poll.duration_ns)
-                    && poll.duration_ns > 200_000_000,
+                    && poll.duration_ns > LONG.as_nanos() as u64 / 2,
                 "{poll:?}"
             );
         }
