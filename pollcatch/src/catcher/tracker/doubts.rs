@@ -116,7 +116,11 @@ impl Doubts {
             });
             // Without a CPU of its own, a worker's stalls are long whatever they hold, and evidence comes slowly.
             let whole = caught.end - caught.start;
-            let is_short = is_chatter || is_repeat || (whole > length * 3 / 2 && self.is_chance(task, samples));
+            // A late watchdog loses samples, and nothing says which tasks those were in.
+            let cpu = caught.division.map_or(whole, |division| division.cpu);
+            let is_sparse = cpu > rules.conditions.sample_gap * (u64::from(samples) + 2);
+            let is_weak = whole > length * 3 / 2 || is_sparse || samples == 2;
+            let is_short = is_chatter || is_repeat || (is_weak && self.is_chance(task, samples));
             let patience = (rules.millisecond * 60).scaled(whole, length).min(rules.millisecond * 2000);
             if is_short || is_final || (now - caught.end >= patience && !may_repeat) {
                 judged.push((caught, !is_short));

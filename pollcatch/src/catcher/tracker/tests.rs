@@ -29,6 +29,8 @@ struct Setting {
     polls_a_stall: u64,
     /// The whole process stands still for this time.
     pause: Option<(u64, u64)>,
+    /// The watchdog alone gets no CPU for this time, and the mailbox fills.
+    absence: (u64, u64),
 }
 
 fn trace(task: u64, place: u32) -> Trace {
@@ -72,7 +74,9 @@ fn simulate(script: Script, setting: Setting) -> (Vec<Caught>, u64) {
                     ..sighting.clone()
                 }));
             }
-            if wake.is_none_or(|wake| now < wake) {
+            pending.sightings.truncate(4);
+            let (from, length) = setting.absence;
+            if wake.is_none_or(|wake| now < wake) || (from..from + length).contains(&(now - START)) {
                 continue;
             }
             let worker = Some(Worker {
@@ -128,8 +132,8 @@ fn time_at(caught: &Caught, place: u32) -> u64 {
     millis(there.fold(Ticks::ZERO, |sum, entry| sum + entry.weight))
 }
 
-const BOTH: [Setting; 2] =
-    [Setting { hooks: true, polls_a_stall: 0, pause: None }, Setting { hooks: false, polls_a_stall: 0, pause: None }];
+const HOOKED: Setting = Setting { hooks: true, polls_a_stall: 0, pause: None, absence: (0, 0) };
+const BOTH: [Setting; 2] = [HOOKED, Setting { hooks: false, ..HOOKED }];
 
 #[test]
 fn time_goes_to_the_call_that_took_it_and_a_poll_is_listed_once() {
@@ -195,6 +199,17 @@ fn many_short_polls_are_a_busy_worker_and_no_long_poll() {
             let busy: u64 = found.iter().map(|caught| millis(caught.end - caught.start)).sum();
             assert!(busy > 900 && found.len() <= 3, "{tasks} of {each}: {busy} in {}", found.len());
         }
+    }
+}
+
+#[test]
+fn short_polls_are_no_long_poll_when_the_watchdog_misses_their_samples() {
+    for seed in 0..40 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let script = (0..2000).map(|_| (Does::Compute(random.u64(1..=5), 7), 200, true)).collect();
+        let absence = (random.u64(150..250) * MS, random.u64(30..80) * MS);
+        let found = polls(script, Setting { polls_a_stall: 61, absence, ..BOTH[1] });
+        assert!(found.is_empty(), "{seed}: {found:?}");
     }
 }
 
