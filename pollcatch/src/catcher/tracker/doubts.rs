@@ -4,6 +4,7 @@
 
 use super::messages::Caught;
 use super::rules::Rules;
+use super::run::Run;
 use crate::clock::Ticks;
 use std::collections::VecDeque;
 
@@ -29,10 +30,19 @@ pub(super) struct Outline {
     pub(super) task: u64,
 }
 
+/// A run that waits to be judged.
+#[derive(Debug)]
+struct Held {
+    caught: Caught,
+    task: u64,
+    samples: u32,
+    /// Whether its samples could well be of many polls.
+    is_weak: bool,
+}
+
 #[derive(Debug, Default)]
 pub(super) struct Doubts {
-    /// Each with its task and its count of samples.
-    held: Vec<(Caught, u64, u32)>,
+    held: Vec<Held>,
     /// The length of a recent stall in which the task changed at nearly every sample, and until when that counts.
     chatter: (Ticks, Ticks),
     /// The task that ended the last stall, if that was long.
@@ -44,8 +54,14 @@ pub(super) struct Doubts {
 }
 
 impl Doubts {
-    pub(super) fn hold(&mut self, caught: Caught, task: u64, samples: u32) {
-        self.held.push((caught, task, samples));
+    pub(super) fn hold(&mut self, caught: Caught, run: &Run, rules: &Rules) {
+        let (whole, task, samples) = (caught.end - caught.start, run.task, run.samples);
+        // Without a CPU of its own, a worker's stalls are long whatever they hold.
+        let is_starved = whole > caught.own_time() * 3 / 2;
+        // A late watchdog takes no look, and loses samples that may have been in any task.
+        let cpu = caught.division.map_or(whole, |division| division.cpu);
+        let is_sparse = run.looks == 0 || cpu > rules.conditions.sample_gap * (u64::from(samples) + 2);
+        self.held.push(Held { caught, task, samples, is_weak: is_starved || is_sparse || samples == 2 });
     }
 
     /// Notes the task of a run that computed.
@@ -107,25 +123,22 @@ impl Doubts {
         rules: &Rules,
     ) -> Vec<(Caught, bool)> {
         let mut judged = Vec::new();
-        for (caught, task, samples) in std::mem::take(&mut self.held) {
+        for held in std::mem::take(&mut self.held) {
+            let Held { ref caught, task, samples, is_weak } = held;
             let length = caught.own_time();
             let is_chatter = now < self.chatter.1 && length < self.chatter.0 * 3 / 2 && samples < CONVINCING_SAMPLES;
             let is_repeat = self.repeating.is_some_and(|(repeated, usual)| repeated == task && length < usual * 3);
             let may_repeat = ongoing.is_some_and(|(next, since)| {
                 next == task && since <= caught.end + rules.period() && now - since < rules.threshold() * POLLS_A_STALL
             });
-            // Without a CPU of its own, a worker's stalls are long whatever they hold, and evidence comes slowly.
-            let whole = caught.end - caught.start;
-            // A late watchdog loses samples, and nothing says which tasks those were in.
-            let cpu = caught.division.map_or(whole, |division| division.cpu);
-            let is_sparse = cpu > rules.conditions.sample_gap * (u64::from(samples) + 2);
-            let is_weak = whole > length * 3 / 2 || is_sparse || samples == 2;
             let is_short = is_chatter || is_repeat || (is_weak && self.is_chance(task, samples));
+            // Without a CPU of its own, a worker gives evidence slowly.
+            let whole = caught.end - caught.start;
             let patience = (rules.millisecond * 60).scaled(whole, length).min(rules.millisecond * 2000);
             if is_short || is_final || (now - caught.end >= patience && !may_repeat) {
-                judged.push((caught, !is_short));
+                judged.push((held.caught, !is_short));
             } else {
-                self.held.push((caught, task, samples));
+                self.held.push(held);
             }
         }
         judged

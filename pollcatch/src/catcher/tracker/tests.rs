@@ -214,6 +214,27 @@ fn short_polls_are_no_long_poll_when_the_watchdog_misses_their_samples() {
 }
 
 #[test]
+fn samples_of_other_tasks_are_told_apart_even_before_a_stalls_guessed_start() {
+    let mut tracker = Tracker::new();
+    tracker.set_times(Ticks(10 * MS), Ticks(MS), Ticks(5 * MS));
+    let mut caught = Vec::new();
+    // The watchdog is late once, and the worker has unparked meanwhile.
+    for (millis, parks, tasks) in [(0, 1, 0), (40, 2, 4), (46, 2, 0), (52, 3, 0), (500, 3, 0)] {
+        let (now, busy) = (Ticks(START + millis * MS), Ticks(if parks == 3 { 45 * MS } else { 0 }));
+        let progress = Progress { parks, busy };
+        let worker = Worker { runtime: 1, count: 1, is_multi_thread: true, is_sure: true, progress, index: 0 };
+        let views = vec![View { cpu: Some(Ticks(millis.min(45) * MS)), worker: Some(worker), ..View::default() }];
+        let sample = |task: u64| {
+            let seen = Seen::Sampled { trace: trace(1, 7), gap: Ticks(5 * MS) };
+            Sighting { task, seen, cpu: Ticks(task * 5 * MS), ..asleep(0, START + (3 + task * 5) * MS) }
+        };
+        let sightings = (1..=tasks).map(sample).collect();
+        caught.extend(tracker.step(now, Observation { views, sightings, ..Observation::default() }).caught);
+    }
+    assert!(caught.iter().all(|poll| poll.source == Source::Busy), "{caught:?}");
+}
+
+#[test]
 fn a_long_poll_among_short_ones_is_found_without_hooks() {
     for long in [Does::Compute(9, 8), Does::Block(9, 8)] {
         let short = || (0..2000).map(|index| (Does::Compute(1 + index % 3, 7), 50, true));

@@ -43,7 +43,9 @@ impl Lane {
             hooked.track.run.add(sighting, &context.rules.conditions);
             self.hooked = Some(hooked);
         } else if let Some(stall) = self.stall.as_ref().filter(|stall| at >= stall.earliest) {
-            let (run, between) = (&stall.track.run, stall.track.run.last.midway_to(at));
+            // A stall's start is a guess, and a late round brings samples from before it.
+            let run = &stall.track.run;
+            let between = if at <= run.start { at } else { run.last.midway_to(at) };
             let is_ended = run.is_ended_by(&sighting, &context.rules.conditions);
             if stall.is_handed_off && (is_ended || run.has_returned(&sighting)) {
                 return self.end_stall(None, between, context);

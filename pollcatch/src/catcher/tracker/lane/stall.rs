@@ -83,7 +83,9 @@ impl Lane {
 
     /// Takes this time out of the stall, because another poll is known to be there.
     pub(super) fn separate(&mut self, from: Ticks, to: Ticks, context: &mut Context<'_>) {
-        let Some(mut stall) = self.stall.take_if(|stall| to > stall.track.run.start) else { return };
+        let Some(mut stall) = self.stall.take_if(|stall| to > stall.track.run.start.min(stall.track.run.first)) else {
+            return;
+        };
         let run = &stall.track.run;
         let caught = (!run.is_empty()).then(|| self.caught_in_stall(&stall, run.start, from.max(run.start)));
         self.split(&mut stall.track, caught, to, context);
@@ -118,8 +120,8 @@ impl Lane {
         let is_sure = run.longest_call >= threshold / 4 || is_starved || is_unseen || caught.excused > Ticks::ZERO;
         if caught.was_stuck || (length >= threshold && is_sure) {
             self.report(caught, context);
-        } else if caught.own_time() >= threshold && run.stacks >= 2 {
-            self.doubts.hold(caught, run.task, run.samples);
+        } else if caught.own_time() >= threshold && run.stacks >= if run.looks == 0 { 3 } else { 2 } {
+            self.doubts.hold(caught, run, context.rules);
         } else {
             self.count_as_short(&run.account.entries.0, context.rules.conditions.sample_gap);
         }
