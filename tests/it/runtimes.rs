@@ -179,11 +179,7 @@ fn back_to_back_short_polls_are_a_busy_runtime_and_blame_no_function() {
                     }
                 });
             });
-            // Without hooks the evidence is samples, and on a loaded machine a few in a row can fall in one task.
-            let is_exact = HAS_HOOKS && ["multi", "unparked"].contains(&&*flavour);
-            let causes = pollcatch_report::causes::rank(&findings.polls, &[]).causes;
-            let blamed: u64 = causes.iter().filter(|cause| cause.key.has_stack).map(|cause| cause.lengths.count).sum();
-            assert!(blamed <= u64::from(!is_exact), "{flavour} {tasks}: {:#?}", at_fault(&findings));
+            assert_none_blamed(&findings);
             let summary = pollcatch_report::causes::rank(findings.busy.iter().chain(&findings.polls), &[]);
             // On a loaded machine, the worker may lack a CPU for most of the time instead.
             let is_busy = summary.busy.first().is_some_and(|place| place.key.title().ends_with("planted_spin"));
