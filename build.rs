@@ -28,6 +28,7 @@ fn main() {
         build_library(&out, "tests/c/stand_in.c", fault);
     }
     build_library(&out, "tests/c/late.c", "LATE");
+    build_library(&out, "tests/c/other_tokio.c", "OTHER_TOKIO");
     println!("cargo::rustc-link-arg-tests=-Wl,--enable-new-dtags,-rpath,{}", out.display());
     println!("cargo::rustc-env=STAND_INS={}", out.display());
     let bundled = env::var("DEP_ASYNCPROFILER_BUNDLED").expect("asprof-sys has the feature `bundled`");

@@ -22,9 +22,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .on_long_poll(|poll| println!("{poll}"))
         .start()?;
 
-    let mut builder = tokio::runtime::Builder::new_multi_thread();
-    pollcatch::instrument(&mut builder);
-    let runtime = builder.build()?;
+    let runtime = tokio::runtime::Runtime::new()?;
     runtime.block_on(runtime.spawn(serve(150_000)))?;
 
     catcher.stop()?;

@@ -1,6 +1,7 @@
 //! Points a loaded object's calls of a C function at another function.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use crate::objects::{self, Writable};
+use std::ffi::{CStr, c_char};
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -30,29 +31,15 @@ pub(crate) struct Object {
 impl Object {
     /// The object that holds this function. The caller keeps it loaded for as long as it uses the result.
     pub(crate) fn holding(function: usize) -> Option<Object> {
-        unsafe extern "C" fn visit(info: *mut libc::dl_phdr_info, _: usize, search: *mut c_void) -> c_int {
-            // SAFETY: the loader passes a valid description, and `search` is the pair below, borrowed for the call.
-            let (info, (function, found)) = unsafe { (&*info, &mut *search.cast::<(usize, Option<Object>)>()) };
-            // SAFETY: the loader's description has that many headers.
-            let headers = unsafe { std::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()) };
-            let bias = info.dlpi_addr as usize;
-            let segments = |kind: u32| {
-                let of_kind = headers.iter().filter(move |header| header.p_type == kind);
-                of_kind.map(|header| bias + header.p_vaddr as usize..bias + (header.p_vaddr + header.p_memsz) as usize)
-            };
-            let code = segments(libc::PT_LOAD).find(|segment| segment.contains(function));
-            *found = code.zip(segments(libc::PT_DYNAMIC).next()).map(|(code, dynamic)| {
-                // SAFETY: the name is null or a C string.
-                let path = unsafe { info.dlpi_name.as_ref().map(|name| CStr::from_ptr(name).to_string_lossy()) };
-                Object { bias, dynamic: dynamic.start, code, path: path.unwrap_or_default().into() }
-            });
-            found.is_some().into()
-        }
-
-        let mut search: (usize, Option<Object>) = (function, None);
-        // SAFETY: `visit` takes the pointer for what it is.
-        unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut search).cast()) };
-        search.1
+        objects::find(|object| {
+            let code = object.segments(libc::PT_LOAD, 0).find(|segment| segment.contains(&(function as u64)))?;
+            Some(Object {
+                bias: object.bias as usize,
+                dynamic: object.segments(libc::PT_DYNAMIC, 0).next()?.start as usize,
+                code: code.start as usize..code.end as usize,
+                path: object.path.to_string_lossy().into(),
+            })
+        })
     }
 
     fn entry(&self, tag: u64) -> Option<usize> {
@@ -87,14 +74,9 @@ impl Object {
                         CStr::from_ptr((strings + name_offset as usize) as *const c_char) == name
                     };
                 let slot = self.bias + offset as usize;
-                // SAFETY: the slot is an aligned word of the object's data, which others only read. Its page stays
-                // writable, as the library leaves those that it patches.
+                // SAFETY: the slot is an aligned word of the object's data, which others only read.
                 unsafe {
-                    let page = libc::sysconf(libc::_SC_PAGESIZE) as usize;
-                    if is_wanted
-                        && libc::mprotect((slot / page * page) as *mut c_void, page, libc::PROT_READ | libc::PROT_WRITE)
-                            == 0
-                    {
+                    if is_wanted && let Ok(_writable) = Writable::at(&[slot as u64]) {
                         earlier = Some(AtomicUsize::from_ptr(slot as *mut usize).swap(replacement, Ordering::SeqCst));
                     }
                 }

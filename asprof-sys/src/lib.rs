@@ -24,6 +24,9 @@ mod imports;
 mod lifecycle;
 mod locks;
 #[cfg(target_os = "linux")]
+#[doc(hidden)]
+pub mod objects;
+#[cfg(target_os = "linux")]
 mod search;
 #[cfg(target_os = "linux")]
 mod shims;

@@ -3,7 +3,7 @@
 use crate::{Library, LoadError};
 use libloading::os::unix::{Library as Handle, RTLD_LAZY, RTLD_LOCAL, RTLD_NOW};
 use std::error::Error;
-use std::ffi::{CStr, CString, OsString, c_int, c_void};
+use std::ffi::{CStr, CString, OsString, c_int};
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::{AsRawFd, FromRawFd};
@@ -188,20 +188,11 @@ pub(crate) fn mapped() -> Result<Option<&'static Library>, LoadError> {
 }
 
 fn mapped_names() -> Vec<CString> {
-    unsafe extern "C" fn visit(object: *mut libc::dl_phdr_info, _: usize, names: *mut c_void) -> c_int {
-        // SAFETY: the loader passes a valid description, and `names` is the vector below, borrowed for the call.
-        unsafe {
-            let name = (*object).dlpi_name;
-            if !name.is_null() && *name != 0 {
-                (*names.cast::<Vec<CString>>()).push(CStr::from_ptr(name).into());
-            }
-        }
-        0
-    }
-
     let mut names: Vec<CString> = Vec::new();
-    // SAFETY: `visit` takes the pointer for what it is.
-    unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut names).cast()) };
+    crate::objects::find(|object| {
+        names.extend((!object.path.is_empty()).then(|| object.path.into()));
+        None::<()>
+    });
     names
 }
 

@@ -1,13 +1,13 @@
 //! Any bytes, through each parser of payloads, side files, durations and symbols.
 #![no_main]
 
-use pollcatch_report::format::{CoverageV2, FuturePollV1, FutureV1, Names, PollV1, PollV2, PollV3, ProcessV1, Seen};
+use pollcatch_report::format::{CoverageV3, FuturePollV1, FutureV1, Names, PollV1, PollV2, PollV3, ProcessV1, Seen};
 use pollcatch_report::{Frame, SideFile, Stack, symbols, text};
 use std::sync::Arc;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     PollV1::decode(bytes).inspect(|poll| assert_eq!(poll.encode(), bytes));
-    let _ = (CoverageV2::decode(bytes), CoverageV2::decode_v1(bytes), ProcessV1::decode(bytes), Seen::decode(bytes));
+    let _ = (CoverageV3::decode(bytes), CoverageV3::decode_v1(bytes), ProcessV1::decode(bytes), Seen::decode(bytes));
     FutureV1::decode(bytes).inspect(|future| assert!(future.encode().len() <= 2048));
     FuturePollV1::decode(bytes).inspect(|poll| assert!(poll.encode().len() <= 2048));
     let mut names = Names::default();

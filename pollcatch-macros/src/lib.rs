@@ -160,11 +160,7 @@ fn expand(tokens: TokenStream, item: TokenStream, is_test: bool) -> Result<Token
         return Err(Error::new_spanned(sig.fn_token, "the function must be `async`"));
     }
     let (builder, build) = arguments.runtime(is_test)?;
-    let block_on = quote!(|mut builder, root, prepare| {
-        let runtime = builder.#build.expect("cannot build the Tokio runtime");
-        prepare(runtime.handle());
-        runtime.block_on(root)
-    });
+    let block_on = quote!(|mut builder, root| builder.#build.expect("cannot build the Tokio runtime").block_on(root));
     let (threshold, name, allow) = (option(arguments.threshold.as_ref()), sig.ident.to_string(), &arguments.allow);
     let (outer, inner): (Vec<_>, Vec<_>) =
         attrs.iter().partition(|attribute| matches!(attribute.style, syn::AttrStyle::Outer));

@@ -43,9 +43,9 @@ impl std::fmt::Display for Activity {
 /// What recorded a poll.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Source {
-    /// A `Catcher` with hooks or a wrapper, which times every poll.
+    /// A `Catcher`, which times every poll.
     Catcher,
-    /// A `Catcher` that watched the worker's progress, so the length is an estimate.
+    /// An older `Catcher` that watched the worker's progress, so the length is an estimate.
     Watched,
     /// No one poll, but the sum of stretches in which a worker ran short ones without a rest.
     Busy,

@@ -15,10 +15,6 @@ impl Ticks {
     pub(crate) const ZERO: Ticks = Ticks(0);
     pub(crate) const NEVER: Ticks = Ticks(u64::MAX);
 
-    pub(crate) fn midway_to(self, other: Ticks) -> Ticks {
-        Ticks(self.0.midpoint(other.0))
-    }
-
     /// This, times `part` over `whole`.
     pub(crate) fn scaled(self, part: Ticks, whole: Ticks) -> Ticks {
         Ticks(pollcatch_report::scale(self.0, part.0, whole.0))

@@ -2,15 +2,14 @@
 
 use crate::catcher::{DEFAULT_THRESHOLD, check_threshold};
 use crate::environment::{switch, variable};
-use crate::slot::Kind;
-use crate::tokio_hooks::{before_block_on, instrument_with};
+use crate::poll::Kind;
 use crate::warn::warn;
 use crate::{CatchPolls, Catcher, lock};
 use pollcatch_report::text::parse_duration;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
-use tokio::runtime::{Builder, Handle};
+use tokio::runtime::Builder;
 
 /// Reads a threshold as users type it.
 pub(crate) fn parse_threshold(text: &str) -> Result<Duration, String> {
@@ -65,20 +64,18 @@ impl Drop for Running {
     }
 }
 
-/// Starts a `Catcher` as the environment says, and gives `run` the builder, the wrapped root future, and a function to
-/// call with the runtime's handle before `block_on`.
+/// Starts a `Catcher` as the environment says, and gives `run` the builder and the wrapped root future.
 pub fn run_main<F: Future>(
     mut builder: Builder,
     threshold: Option<&str>,
     file: Option<&str>,
     root: F,
-    run: impl FnOnce(Builder, CatchPolls<F>, fn(&Handle)) -> F::Output,
+    run: impl FnOnce(Builder, CatchPolls<F>) -> F::Output,
 ) -> F::Output {
     let is_on = switch("POLLCATCH", true);
     let _running = is_on.then(|| Running::join(threshold, file));
-    let is_on = is_on && crate::hooks::enrol().is_some();
     if is_on {
-        instrument_with(&mut builder, || {});
+        crate::instrument(&mut builder);
     }
-    run(builder, CatchPolls::new(root, Kind::Root, "main", None), if is_on { before_block_on } else { |_| {} })
+    run(builder, CatchPolls::new(root, Kind::Root, "main", None))
 }

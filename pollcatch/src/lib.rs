@@ -15,8 +15,6 @@
 //! | to | use |
 //! |---|---|
 //! | record every long poll, and hear of it live | [`Catcher`] |
-//! | cover a runtime that you build | `instrument` |
-//! | cover a runtime that a library built | `watch` |
 //! | cover or label a future, on any executor | [`FutureExt::catch_polls`] |
 //! | fail a test that blocks | `#[pollcatch::test]` |
 //! | excuse a known call | [`allow_blocking`] |
@@ -26,7 +24,7 @@
 //!
 //! | feature | adds |
 //! |---|---|
-//! | `tokio`, on by default | `instrument`, `watch`, `spawn` and the two attributes |
+//! | `tokio`, on by default | `instrument`, `spawn` and the two attributes |
 //! | `bundled` | async-profiler itself, inside the program |
 //! | `tower` | a layer that labels each request |
 //! | `tracing` | a log line for each long poll |
@@ -40,6 +38,7 @@
 #![deny(unsafe_code)]
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
+mod bucket;
 #[allow(unsafe_code)]
 mod capture;
 mod catcher;
@@ -48,31 +47,29 @@ mod clock;
 #[cfg(feature = "tokio")]
 mod entry;
 mod environment;
-#[cfg(feature = "tokio")]
-mod guard;
-mod hooks;
 mod labels;
 pub mod measure;
 #[allow(unsafe_code)]
 mod os;
-mod slot;
+mod poll;
 #[cfg(feature = "spans")]
 mod span_layer;
 mod spans;
+#[allow(unsafe_code)]
+mod tasks;
 #[cfg(feature = "tokio")]
-mod tokio_hooks;
+mod test_guard;
 #[cfg(feature = "tower")]
 pub mod tower;
 mod warn;
-mod workers;
 mod wrap;
 
 pub use asprof::{self, Error, ErrorKind};
 pub use catcher::{Catcher, CatcherBuilder, Counters, LongPoll, counters};
-pub use hooks::{after_poll_hook, allow_blocking, before_poll_hook};
 pub use labels::intern_label;
 #[cfg(feature = "upload")]
 pub use object_store;
+pub use poll::{after_poll_hook, allow_blocking, before_poll_hook};
 #[cfg(feature = "tokio")]
 pub use pollcatch_macros::{main, test};
 #[doc(inline)]
@@ -80,7 +77,7 @@ pub use pollcatch_report::Activity;
 #[cfg(feature = "spans")]
 pub use span_layer::SpanLayer;
 #[cfg(feature = "tokio")]
-pub use tokio_hooks::{instrument, spawn, watch};
+pub use tasks::{instrument, spawn};
 pub use wrap::{CatchPolls, FutureExt};
 
 /// What the macros expand to. It may change in any release.
@@ -88,7 +85,7 @@ pub use wrap::{CatchPolls, FutureExt};
 #[cfg(feature = "tokio")]
 pub mod __private {
     pub use crate::entry::run_main;
-    pub use crate::guard::run_test;
+    pub use crate::test_guard::run_test;
     pub use tokio;
 }
 

@@ -1,7 +1,7 @@
 //! The `tracing-subscriber` layer that gives each long poll its spans.
 
 use crate::spans::shard;
-use crate::{hooks, lock};
+use crate::{lock, poll};
 use pollcatch_report::Span;
 use pollcatch_report::text::prefix;
 use std::fmt::{self, Write};
@@ -94,7 +94,7 @@ impl<S: tracing::Subscriber> Layer<S> for SpanLayer {
 
     #[inline]
     fn on_enter(&self, id: &Id, _: Context<'_, S>) {
-        let Some(slot) = hooks::slot() else { return };
+        let Some(slot) = poll::own_slot() else { return };
         let depth = slot.span_depth.load(Relaxed);
         slot.spans.get(depth).inspect(|top| top.store(id.into_u64(), Relaxed));
         slot.span_depth.store(depth + 1, Release);
@@ -102,7 +102,7 @@ impl<S: tracing::Subscriber> Layer<S> for SpanLayer {
 
     #[inline]
     fn on_exit(&self, id: &Id, _: Context<'_, S>) {
-        let Some(slot) = hooks::slot() else { return };
+        let Some(slot) = poll::own_slot() else { return };
         let depth = slot.span_depth.load(Relaxed);
         let open = &slot.spans[..depth.min(slot.spans.len())];
         // Guards may be dropped in any order, and a span may have been entered before the thread had a slot.

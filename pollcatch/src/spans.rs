@@ -1,6 +1,6 @@
 //! Which `tracing` spans a thread is in. The thread publishes their ids, and the watchdog looks up the rest.
 
-use crate::slot::Slot;
+use crate::poll::Slot;
 use pollcatch_report::Span;
 use std::collections::BTreeMap;
 use std::sync::Mutex;

@@ -8,9 +8,8 @@
 //! let by_route = CatchPollsLayer::new(|request: &Request| pollcatch::intern_label(&request.route));
 //! ```
 
-use crate::hooks::Wrapped;
 use crate::labels::Label;
-use crate::slot::{Kind, Task};
+use crate::poll::{Kind, Wrapped};
 use crate::{CatchPolls, FutureExt};
 use std::task::{Context, Poll};
 
@@ -72,7 +71,7 @@ impl<Request, S: tower_service::Service<Request>, L: RequestLabel<Request>> towe
     fn call(&mut self, request: Request) -> Self::Future {
         let label = self.label.label(&request);
         // A service can block before it returns its future, too.
-        let _call = Wrapped::enter(Kind::Wrapped, Label::new(label), || Task::current(None));
+        let _call = Wrapped::enter(Kind::Wrapped, Label::new(label), None);
         self.inner.call(request).catch_polls(label)
     }
 }

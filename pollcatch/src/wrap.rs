@@ -1,18 +1,17 @@
 //! Wrappers for futures, which work on any executor.
 
-use crate::hooks::Wrapped;
 use crate::labels::Label;
 use crate::measure::{Measure, Profile};
-use crate::slot::{Kind, Task};
+use crate::poll::{Kind, Wrapped};
 use std::panic::Location;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
 /// Adds pollcatch's wrappers to every future. None boxes it.
 pub trait FutureExt: Future + Sized {
-    /// Has this future's polls seen, as the poll hooks would, and labelled.
+    /// Times this future's polls on any executor, and labels them.
     ///
-    /// Inside another seen poll, only the outermost is recorded, with its whole length and the label of the innermost
+    /// Inside a task's poll or another wrapped future's, only the outermost is recorded, with its whole length and the label of the innermost
     /// wrapped future that took most of it. For a label made at run time, see [`intern_label`](crate::intern_label).
     fn catch_polls(self, label: &'static str) -> CatchPolls<Self> {
         CatchPolls::new(self, Kind::Wrapped, label, None)
@@ -72,7 +71,7 @@ impl<F: Future> Future for CatchPolls<F> {
     #[inline]
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<F::Output> {
         let this = self.project();
-        let _poll = Wrapped::enter(*this.kind, *this.label, || Task::current(*this.spawned_at));
+        let _poll = Wrapped::enter(*this.kind, *this.label, *this.spawned_at);
         this.future.poll(context)
     }
 }

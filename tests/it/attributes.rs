@@ -123,10 +123,45 @@ async fn allowed_and_offloaded_calls_pass() -> Result<(), tokio::task::JoinError
     Ok(())
 }
 
+#[pollcatch::test(flavor = "multi_thread", worker_threads = 1)]
+#[should_panic(expected = "it::support::planted_sleep")]
+async fn a_poll_that_is_still_running_when_the_body_returns_fails_the_test() {
+    let (started, has_started) = tokio::sync::oneshot::channel();
+    tokio::spawn(async { (started.send(()), planted_sleep(LONG * 2)) });
+    has_started.await.unwrap();
+}
+
+#[test]
+#[cfg(not(tokio_unstable))]
+fn a_test_whose_tasks_are_not_covered_does_not_pass() {
+    isolated_with(&[("POLLCATCH_TASKS", "off".as_ref())], || {
+        assert!(guarded("1s", async {}).unwrap_err().contains("not covered, because POLLCATCH_TASKS=off"));
+    });
+}
+
+#[test]
+fn tasks_that_take_short_turns_pass_on_a_crowded_core_and_long_polls_back_to_back_fail() {
+    isolated(|| {
+        pin_to_one_cpu();
+        (0..3).for_each(|_| drop(std::thread::spawn(|| planted_spin(ms(100_000)))));
+        let turns = |count: u32, each: u64| async move {
+            for _ in 0..count {
+                planted_spin(ms(each));
+                tokio::task::yield_now().await;
+            }
+        };
+        let pair =
+            async { tokio::try_join!(tokio::spawn(turns(50, 1)), tokio::spawn(turns(50, 1))).map(drop).unwrap() };
+        assert_eq!(guarded("10ms", pair), Ok(()));
+        let message = guarded("10ms", async { tokio::spawn(turns(4, 30)).await.unwrap() }).unwrap_err();
+        assert_eq!(message.matches("poll of").count(), 4, "{message}");
+    });
+}
+
 fn guarded(threshold: &str, body: impl Future<Output = ()>) -> Result<(), String> {
     let builder = tokio::runtime::Builder::new_multi_thread();
     let run = || {
-        pollcatch::__private::run_test(builder, "guarded", Some(threshold), &[], body, |mut builder, root, _| {
+        pollcatch::__private::run_test(builder, "guarded", Some(threshold), &[], body, |mut builder, root| {
             builder.build().unwrap().block_on(root)
         })
     };

@@ -75,7 +75,10 @@ fn disturbed_of(polls: usize) -> usize {
     });
     catcher.flush().unwrap();
     let counters = catcher.counters();
-    assert!(counters.long_polls >= 14 * polls as u64 && counters.without_stack < counters.long_polls, "{counters:?}");
+    assert!(
+        counters.long_polls >= 14 * polls as u64 && counters.without_stack < counters.long_polls / 2,
+        "{counters:?}"
+    );
     disturbed
 }
 

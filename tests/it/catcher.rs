@@ -33,15 +33,15 @@ fn a_task_that_yields_often_and_blocks_once_is_caught_on_any_clock() {
 
             let findings = analyse(".");
             let poll = only_poll_in(&findings, "planted_sleep");
-            let least = if HAS_HOOKS { inner.mul_f64(0.995) } else { LONG / 2 };
+            let least = inner.mul_f64(0.995);
             assert!(
-                (least.as_nanos()..outer.mul_f64(1.1).as_nanos()).contains(&poll.duration_ns.into()),
+                (least.as_nanos()..outer.mul_f64(1.005).as_nanos()).contains(&poll.duration_ns.into()),
                 "{poll:?} {inner:?}"
             );
             assert_eq!((poll.thread_id, poll.thread_name.as_deref()), (thread, Some("worker")));
-            assert_eq!(poll.source, if HAS_HOOKS { Source::Catcher } else { Source::Watched });
+            assert_eq!(poll.source, Source::Catcher);
+            assert_eq!(poll.task_id.unwrap().to_string(), task_id);
             if HAS_HOOKS {
-                assert_eq!(poll.task_id.unwrap().to_string(), task_id);
                 assert!(poll.spawned_at.as_ref().unwrap().starts_with(&format!("{}:{line}:", file!())));
             }
             let is_monotonic =
@@ -51,7 +51,7 @@ fn a_task_that_yields_often_and_blocks_once_is_caught_on_any_clock() {
             let coverage = &findings.coverage;
             assert_eq!(
                 (coverage.polls_seen.tasks, coverage.threshold_ns, coverage.lost(), coverage.sampled_polls),
-                (if HAS_HOOKS { 1001 } else { 0 }, Some(10_000_000), 0, 0)
+                (1001, Some(10_000_000), 0, 0)
             );
         });
     }
@@ -76,7 +76,7 @@ fn a_poll_that_moves_on_is_sampled_again_and_its_longest_call_leads() {
 }
 
 #[test]
-fn wrapped_futures_are_caught_on_any_executor_and_the_coverage_says_so() {
+fn wrapped_futures_are_caught_on_any_executor() {
     isolated(|| {
         let findings = catch(|| {
             let future = async { planted_sleep(LONG) }.catch_polls("by hand");
@@ -92,7 +92,6 @@ fn wrapped_futures_are_caught_on_any_executor_and_the_coverage_says_so() {
         assert_eq!(only_poll_in(&findings, "planted_nap").label.as_deref(), Some("local"));
         let spawned = only_poll_in(&findings, "planted_spin");
         assert!(spawned.spawned_at.as_ref().unwrap().starts_with(file!()) && spawned.task_id.is_some());
-        assert!(findings.coverage.summary().concat().contains("Only wrapped futures are covered"));
     });
 }
 
@@ -182,11 +181,11 @@ fn periodic_sampling_runs_beside_it() {
 }
 
 #[test]
-fn without_hooks_the_file_says_that_no_polls_were_seen() {
+fn if_no_task_ran_the_file_says_that_no_polls_were_seen() {
     isolated(|| {
         let findings = catch(|| {
             let runtime = tokio::runtime::Runtime::new().unwrap();
-            runtime.block_on(runtime.spawn(async { planted_sleep(ms(30)) })).unwrap();
+            runtime.block_on(async { planted_sleep(ms(30)) });
         });
         assert!(findings.coverage.summary().concat().contains("no polls were seen"));
     });
@@ -196,7 +195,7 @@ fn without_hooks_the_file_says_that_no_polls_were_seen() {
 #[cfg(tokio_unstable)]
 fn an_overwritten_after_hook_is_not_taken_for_a_stuck_poll() {
     for flavour in ["current", "multi"] {
-        let ended = isolated_with(&[("FLAVOUR", flavour.as_ref())], || {
+        let ended = isolated_with(&[("FLAVOUR", flavour.as_ref()), ("POLLCATCH_TASKS", "off".as_ref())], || {
             let findings = catch(|| {
                 use tokio::runtime::Builder;
                 let is_multi = std::env::var("FLAVOUR").unwrap() == "multi";

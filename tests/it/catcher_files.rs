@@ -238,7 +238,7 @@ fn ten_million_short_tasks_leave_memory_flat() {
     isolated(|| {
         // The program's tables are read at the first stack, whenever that comes. Its lines are the largest.
         let catcher = Catcher::builder("a.jfr").lines(false).start().unwrap();
-        let runtime = instrumented_current_thread();
+        let runtime = runtime(0);
         let thousands = |count: u32| {
             for _ in 0..count {
                 (0..999).for_each(|_| drop(runtime.spawn(async {})));
@@ -250,7 +250,7 @@ fn ten_million_short_tasks_leave_memory_flat() {
         let resident = thousands(1000);
         let grown = thousands(9000).saturating_sub(resident);
         assert!(grown < 16_000, "{grown} KiB");
-        assert_eq!(catcher.counters().polls, if HAS_HOOKS { 10_000_000 } else { 0 });
+        assert_eq!(catcher.counters().polls, 10_000_000);
         catcher.stop().unwrap();
     });
 }

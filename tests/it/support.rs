@@ -236,16 +236,11 @@ pub fn hooked(poll: impl FnOnce()) {
     pollcatch::after_poll_hook();
 }
 
+/// With no workers, it is a current-thread runtime.
 pub fn runtime(workers: usize) -> tokio::runtime::Runtime {
-    let mut builder = tokio::runtime::Builder::new_multi_thread();
-    pollcatch::instrument(builder.worker_threads(workers).thread_name("worker").enable_all());
-    builder.build().unwrap()
-}
-
-pub fn instrumented_current_thread() -> tokio::runtime::Runtime {
-    let mut builder = tokio::runtime::Builder::new_current_thread();
-    pollcatch::instrument(&mut builder);
-    builder.build().unwrap()
+    use tokio::runtime::Builder;
+    let mut builder = if workers == 0 { Builder::new_current_thread() } else { Builder::new_multi_thread() };
+    builder.worker_threads(workers.max(1)).thread_name("worker").enable_all().build().unwrap()
 }
 
 pub fn in_task<T: Send + 'static>(task: impl FnOnce() -> T + Send + 'static) -> T {
@@ -266,7 +261,7 @@ pub fn causes(findings: &Findings) -> Vec<String> {
     pollcatch_report::causes::rank(&findings.polls, &[]).causes.iter().map(|cause| cause.key.title()).collect()
 }
 
-/// Whether Tokio's poll hooks are compiled in.
+/// Whether Tokio's poll hooks and spawn locations are compiled in.
 pub const HAS_HOOKS: bool = cfg!(tokio_unstable);
 
 pub fn thread_id() -> u64 {

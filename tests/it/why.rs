@@ -145,7 +145,9 @@ fn the_holder_of_each_kind_of_lock_is_named_and_no_bystander() {
             expected.push((name, function));
         }
         catcher.stop().unwrap();
-        for (poll, (name, function)) in analyse(".").polls.iter().zip(expected) {
+        let polls = analyse(".").polls;
+        assert_eq!(polls.len(), expected.len());
+        for (poll, (name, function)) in polls.iter().zip(expected) {
             let [holder] = &poll.holders[..] else { panic!("{name}, {function}: {:?}", poll.holders) };
             assert!(holder.stack.iter().any(|frame| frame.symbol.ends_with(function)), "{name}: {holder:?}");
             assert_eq!((&*holder.thread_name, holder.certain), ("holder", name == "pthread"));

@@ -1,4 +1,4 @@
-//! An actix-web service that prints its address. With an argument, it leaves out the line that watches its workers.
+//! An actix-web service that prints its address.
 
 use actix_web::{App, HttpResponse, HttpServer, web};
 use std::time::Duration;
@@ -18,9 +18,6 @@ async fn export() -> HttpResponse {
 #[pollcatch::main]
 async fn main() -> std::io::Result<()> {
     let server = HttpServer::new(|| {
-        if std::env::args().len() == 1 {
-            pollcatch::watch(&tokio::runtime::Handle::current());
-        }
         App::new().route("/invoice", web::get().to(invoice)).route("/export", web::get().to(export))
     });
     let server = server.workers(2).bind("127.0.0.1:0")?;

@@ -103,10 +103,12 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         (None, None) if baseline.is_some() => {
             (Outcome::Passed, "ok: no cause is new or worse than in the baseline.".into())
         }
-        (None, None) if report.alerts.is_empty() => {
-            (Outcome::Passed, format!("ok: no poll is to blame for {max} or more."))
+        (None, None) if report.alerts.is_empty() && new.reading.coverage.caveats().is_empty() => {
+            (Outcome::Passed, format!("ok: no task blocked a worker for {max} or longer."))
         }
-        (None, None) => (Outcome::Passed, format!("ok, as far as it was seen: no poll is to blame for {max} or more.")),
+        (None, None) => {
+            (Outcome::Passed, format!("ok, as far as it was seen: no task blocked a worker for {max} or longer."))
+        }
     };
     let checked = Checked { result, message, max_ns, left_out: new.reading.left_out, baseline, report };
     let printed = match arguments.json {

@@ -282,7 +282,7 @@ impl Report {
                 wrapped_only: coverage.wrapped_only(),
                 lost: coverage.lost(),
                 partial: !coverage.blind_spots().is_empty(),
-                uncovered: coverage.uncovered.iter().cloned().collect(),
+                uncovered: coverage.uncovered.union(&coverage.unreached).cloned().collect(),
                 workers_watched: coverage.workers_watched,
             },
             header: header(reading, &alerts),

@@ -3,10 +3,15 @@
 use super::wire::{Reader, Writer};
 use crate::text::prefix;
 
+/// These keep a coverage event within an event's size.
+const MAX_NAMES: usize = 8;
+const MAX_NAME_LEN: usize = 64;
+const MAX_REASON_LEN: usize = 256;
+
 /// Outermost polls, counted by how they were seen.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct PollCounts {
-    /// Tokio's tasks, through `instrument`.
+    /// Tokio's tasks.
     pub tasks: u64,
     /// Through the plain hook functions.
     pub hooks: u64,
@@ -82,7 +87,7 @@ impl Gap {
 
 /// What a `Catcher` has seen since its previous event of this kind.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct CoverageV2 {
+pub struct CoverageV3 {
     /// Random, and the same for all of one `Catcher`'s events.
     pub run: u64,
     pub threshold_ns: u64,
@@ -94,51 +99,62 @@ pub struct CoverageV2 {
     pub dropped: u64,
     /// The polls that started.
     pub polls: PollCounts,
-    /// Whether `instrument` has put poll hooks on a runtime.
+    /// Whether tasks are timed, through their tables or Tokio's hooks.
     pub task_hooks: bool,
     /// The time in the dropped polls.
     pub dropped_ns: u64,
-    /// The most workers whose progress was watched at once.
+    /// The most workers that were seen at once.
     pub workers_watched: u64,
     pub gaps: Vec<Gap>,
-    /// The names of threads that ran tasks unwatched. The first 16 are kept.
+    /// The names of threads that ran tasks unwatched. Only version 2 has any.
     pub uncovered: Vec<String>,
+    /// Why the task tables are not stood in, and why awaits are not watched. Each is empty if they are.
+    pub no_tables: String,
+    pub no_awaits: String,
+    /// The copies of Tokio that were not reached.
+    pub unreached: Vec<String>,
+    /// The names of threads that ran tasks inside `block_on`, whose own future was not timed.
+    pub untimed_roots: Vec<String>,
 }
 
-impl CoverageV2 {
-    pub const NAME: &str = "pollcatch.CoverageV2";
-    /// The event that has only the fields up to `task_hooks`.
+impl CoverageV3 {
+    pub const NAME: &str = "pollcatch.CoverageV3";
+    /// The events that have only the fields up to `uncovered`, and up to `task_hooks`.
+    pub const NAME_V2: &str = "pollcatch.CoverageV2";
     pub const NAME_V1: &str = "pollcatch.CoverageV1";
 
     pub fn encode(&self) -> Vec<u8> {
         let head = [self.run, self.threshold_ns, self.first_sequence, self.next_sequence, self.dropped];
         let out = Writer::default().u64s(&head).u64s(&self.polls.to_array()).u8(self.task_hooks.into());
         let gaps = self.gaps.iter().fold(0, |bits, &gap| bits | 1 << gap as u8);
-        let uncovered = &self.uncovered[..self.uncovered.len().min(16)];
-        let out = out.ints(&[self.dropped_ns, self.workers_watched, gaps, uncovered.len() as u64]);
-        uncovered.iter().fold(out, |out, name| out.text(prefix(name, 64))).0
+        let names = |out: Writer, names: &[String]| {
+            let kept = &names[..names.len().min(MAX_NAMES)];
+            kept.iter().fold(out.ints(&[kept.len() as u64]), |out, name| out.text(prefix(name, MAX_NAME_LEN)))
+        };
+        let out = names(out.ints(&[self.dropped_ns, self.workers_watched, gaps]), &[]);
+        let out = out.text(prefix(&self.no_tables, MAX_REASON_LEN)).text(prefix(&self.no_awaits, MAX_REASON_LEN));
+        names(names(out, &self.unreached), &self.untimed_roots).0
     }
 
-    /// `None` if the bytes are malformed.
-    pub fn decode(bytes: &[u8]) -> Option<CoverageV2> {
+    /// Reads the event with this name. `None` if the bytes are malformed.
+    pub fn decode(name: &str, bytes: &[u8]) -> Option<CoverageV3> {
         let input = &mut Reader(bytes);
-        let head = CoverageV2::read_v1(input)?;
-        let [dropped_ns, workers_watched, gaps] = input.ints()?;
-        Some(CoverageV2 {
-            dropped_ns,
-            workers_watched,
-            gaps: Gap::ALL.into_iter().filter(|&gap| gaps & 1 << gap as u8 != 0).collect(),
-            uncovered: input.list(|input| input.text().map(String::from))?,
-            ..head
-        })
+        let names = |input: &mut Reader<'_>| input.list(|input| input.text().map(String::from));
+        let mut coverage = CoverageV3::read_v1(input)?;
+        if name != Self::NAME_V1 {
+            let [dropped_ns, workers_watched, gaps] = input.ints()?;
+            let gaps = Gap::ALL.into_iter().filter(|&gap| gaps & 1 << gap as u8 != 0).collect();
+            coverage = CoverageV3 { dropped_ns, workers_watched, gaps, uncovered: names(input)?, ..coverage };
+        }
+        if name != Self::NAME {
+            return Some(CoverageV3 { no_awaits: "the recording is older than that feature".into(), ..coverage });
+        }
+        let (no_tables, no_awaits) = (input.text()?.into(), input.text()?.into());
+        Some(CoverageV3 { no_tables, no_awaits, unreached: names(input)?, untimed_roots: names(input)?, ..coverage })
     }
 
-    pub fn decode_v1(bytes: &[u8]) -> Option<CoverageV2> {
-        CoverageV2::read_v1(&mut Reader(bytes))
-    }
-
-    fn read_v1(input: &mut Reader<'_>) -> Option<CoverageV2> {
-        Some(CoverageV2 {
+    fn read_v1(input: &mut Reader<'_>) -> Option<CoverageV3> {
+        Some(CoverageV3 {
             run: input.u64()?,
             threshold_ns: input.u64()?,
             first_sequence: input.u64()?,
@@ -146,7 +162,7 @@ impl CoverageV2 {
             dropped: input.u64()?,
             polls: [input.u64()?, input.u64()?, input.u64()?, input.u64()?].into(),
             task_hooks: input.u8()? & 1 != 0,
-            ..CoverageV2::default()
+            ..CoverageV3::default()
         })
     }
 }

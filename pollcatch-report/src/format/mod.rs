@@ -8,7 +8,7 @@ mod names;
 mod record;
 pub(crate) mod wire;
 
-pub use coverage::{CoverageV2, Gap, PollCounts, ProcessV1, Seen};
+pub use coverage::{CoverageV3, Gap, PollCounts, ProcessV1, Seen};
 pub use future::{FuturePollV1, FutureV1, Outcome};
 pub use interval::Interval;
 pub use legacy::{PollV1, PollV2};

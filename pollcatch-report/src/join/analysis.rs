@@ -9,7 +9,7 @@ use super::coverage::Coverage;
 use super::side_file::SideFile;
 use super::timeline::{Entry, MAX_WAITING, MAX_WAITING_PER_THREAD, StackSet, Timeline, keep_newest};
 use super::walks::Walks;
-use crate::format::{CoverageV2, FuturePollV1, FutureV1, Interval, Names, PollV1, PollV2, PollV3, ProcessV1, Seen};
+use crate::format::{CoverageV3, FuturePollV1, FutureV1, Interval, Names, PollV1, PollV2, PollV3, ProcessV1, Seen};
 use crate::poll::{Poll, PollSample, Source};
 use crate::stack::Stack;
 use asprof_jfr::{Chunk, Error, Sample, StackId, UserEvent};
@@ -212,9 +212,8 @@ impl Analysis {
                 let record = PollV2::decode(event.data)?;
                 (record.interval.start, Entry { poll: record.to_poll(start(&record.interval)), record: None })
             }
-            CoverageV2::NAME | CoverageV2::NAME_V1 => {
-                let decode = if event.name == CoverageV2::NAME { CoverageV2::decode } else { CoverageV2::decode_v1 };
-                let mut report = decode(event.data)?;
+            CoverageV3::NAME | CoverageV3::NAME_V2 | CoverageV3::NAME_V1 => {
+                let mut report = CoverageV3::decode(event.name, event.data)?;
                 // async-profiler may have dropped a coverage event too, whose records must still be counted.
                 let left_off = self.next_sequence.replace(report.next_sequence);
                 report.first_sequence = report.first_sequence.min(left_off.unwrap_or(u64::MAX));

@@ -1,14 +1,27 @@
 //! What a set of recordings can vouch for.
 
-use crate::format::{CoverageV2, Gap, PollCounts, ProcessV1, Seen};
+use crate::format::{CoverageV3, Gap, PollCounts, ProcessV1, Seen};
 use crate::poll::Poll;
 use crate::text::{Nanos, counted};
 use std::collections::{BTreeMap, BTreeSet};
 
 const MAX_NAMES: usize = 1 << 16;
 
-/// What to add for threads that run tasks unwatched.
-const WATCH_ADVICE: &str = "call `pollcatch::watch(&tokio::runtime::Handle::current())` on each runtime";
+/// What one `Catcher` covered.
+#[derive(Clone, Debug, Default)]
+struct Run {
+    saw_polls: bool,
+    covered_tasks: bool,
+    /// Why it did not stand in the task tables, if it says.
+    no_tables: String,
+}
+
+/// A few of these names, as a list in words.
+fn some_of(names: &BTreeSet<String>) -> String {
+    const SHOWN: usize = 8;
+    let more = (names.len() > SHOWN).then(|| format!(" and {} more", names.len() - SHOWN));
+    names.iter().take(SHOWN).cloned().collect::<Vec<_>>().join(", ") + &more.unwrap_or_default()
+}
 
 /// Totals over every chunk read, whatever polls were selected.
 #[derive(Clone, Debug, Default)]
@@ -31,22 +44,25 @@ pub struct Coverage {
     pub threshold_ns: Option<u64>,
     /// The polls that a `Catcher` saw.
     pub polls_seen: PollCounts,
-    /// Whether `instrument` had put hooks on a runtime.
-    pub task_hooks: bool,
-    /// The most workers whose progress one `Catcher` watched at once.
+    /// The most workers that one `Catcher` saw at once.
     pub workers_watched: u64,
     /// Why polls may lack stacks.
     pub gaps: BTreeSet<Gap>,
-    /// The names of threads that ran tasks unwatched.
+    /// The names of threads that ran tasks unwatched, which only older recordings have.
     pub uncovered: BTreeSet<String>,
+    /// The copies of Tokio that were not reached.
+    pub unreached: BTreeSet<String>,
+    /// The names of threads whose `block_on` future was not timed.
+    pub untimed_roots: BTreeSet<String>,
+    /// Why awaits were not watched, in some part of the recordings.
+    pub no_awaits: Option<String>,
     /// The labels and threads that were seen. Recordings without it do not say.
     pub seen: BTreeSet<Seen>,
     /// By run.
     pub processes: BTreeMap<u64, ProcessV1>,
     /// The time in long polls that found a queue full.
     pub dropped_ns: u64,
-    /// By run, whether it saw polls, and whether it covered a runtime's tasks.
-    runs: BTreeMap<u64, (bool, bool)>,
+    runs: BTreeMap<u64, Run>,
     pub(crate) names_missing: u64,
     /// pollcatch's events whose payload is malformed.
     pub malformed: u64,
@@ -73,18 +89,22 @@ impl Coverage {
         self.seen.extend(if self.seen.len() < MAX_NAMES { seen } else { vec![Seen::More] });
     }
 
-    pub(crate) fn add_report(&mut self, report: CoverageV2) {
+    pub(crate) fn add_report(&mut self, report: CoverageV3) {
         self.threshold_ns = self.threshold_ns.max(Some(report.threshold_ns));
-        let (saw_polls, saw_tasks) = self.runs.entry(report.run).or_default();
-        *saw_polls |= report.polls.total() > 0;
-        *saw_tasks |=
+        let run = self.runs.entry(report.run).or_default();
+        run.saw_polls |= report.polls.total() > 0;
+        run.covered_tasks |=
             report.task_hooks || report.workers_watched > 0 || report.polls.tasks > 0 || report.polls.hooks > 0;
+        run.no_tables = report.no_tables;
+        self.no_awaits = self.no_awaits.take().or(Some(report.no_awaits).filter(|reason| !reason.is_empty()));
         self.workers_watched = self.workers_watched.max(report.workers_watched);
         self.dropped_ns = self.dropped_ns.saturating_add(report.dropped_ns);
         self.gaps.extend(report.gaps);
-        self.uncovered.extend(report.uncovered.into_iter().take(MAX_NAMES.saturating_sub(self.uncovered.len())));
+        let sets = [&mut self.uncovered, &mut self.unreached, &mut self.untimed_roots];
+        for (set, names) in sets.into_iter().zip([report.uncovered, report.unreached, report.untimed_roots]) {
+            set.extend(names.into_iter().take(MAX_NAMES.saturating_sub(set.len())));
+        }
         self.polls_seen = self.polls_seen.zip(report.polls, u64::saturating_add);
-        self.task_hooks |= report.task_hooks;
         self.records_written =
             self.records_written.saturating_add(report.next_sequence.saturating_sub(report.first_sequence));
         self.records_dropped = self.records_dropped.saturating_add(report.dropped);
@@ -107,30 +127,64 @@ impl Coverage {
 
     /// Whether a `Catcher` saw polls, but not those of a runtime's tasks.
     pub fn wrapped_only(&self) -> bool {
-        self.runs.values().any(|&(saw_polls, saw_tasks)| saw_polls && !saw_tasks)
+        self.runs.values().any(|run| run.saw_polls && !run.covered_tasks)
     }
 
-    /// Sentences about the parts of the program that were not watched.
+    fn without_tables(&self, has_hooks: bool) -> BTreeSet<String> {
+        let runs = self.runs.values().filter(|run| !run.no_tables.is_empty() && run.covered_tasks == has_hooks);
+        runs.map(|run| Coverage::explain_no_tables(&run.no_tables, has_hooks)).collect()
+    }
+
+    /// Sentences about tasks that were not timed.
     pub fn blind_spots(&self) -> Vec<String> {
-        let mut lines = Vec::new();
+        let mut lines: Vec<String> = self.without_tables(false).into_iter().collect();
+        lines.extend((!self.unreached.is_empty()).then(|| Coverage::explain_unreached(&some_of(&self.unreached))));
+        let advice = "Record again with a current pollcatch, which times every task.";
         if !self.uncovered.is_empty() {
-            let names: Vec<&str> = self.uncovered.iter().map(String::as_str).collect();
-            lines.push(Coverage::explain_uncovered(&names));
+            lines.push(format!("These threads run tasks that are not watched: {}. {advice}", some_of(&self.uncovered)));
         }
-        if self.wrapped_only() {
-            lines.push(format!(
-                "Only wrapped futures are covered, not tasks from `tokio::spawn`. To cover those, use \
-                 `#[pollcatch::main]`, or {WATCH_ADVICE}."
-            ));
+        if self.runs.values().any(|run| run.saw_polls && !run.covered_tasks && run.no_tables.is_empty()) {
+            lines.push(format!("Only wrapped futures are covered, not tasks from `tokio::spawn`. {advice}"));
         }
         lines
     }
 
-    /// What to say of threads with these names that run tasks unwatched.
-    pub fn explain_uncovered(names: &[&str]) -> String {
-        let more = if names.len() > 8 { format!(" and {} more", names.len() - 8) } else { String::new() };
-        let names = names[..names.len().min(8)].join(", ");
-        format!("These threads run tasks that are not watched: {names}{more}. To cover them, {WATCH_ADVICE}.")
+    /// Sentences about what else may have gone untimed.
+    pub fn caveats(&self) -> Vec<String> {
+        let mut lines: Vec<String> = self.without_tables(true).into_iter().collect();
+        if !self.untimed_roots.is_empty() {
+            lines.push(format!(
+                "The future given to `block_on` was not timed on these threads, though their tasks were: {}. If it is \
+                 yours, wrap it with `catch_polls`.",
+                some_of(&self.untimed_roots)
+            ));
+        }
+        let PollCounts { tasks, hooks, wrapped, roots } = self.polls_seen;
+        if wrapped > 0 && [tasks, hooks, roots] == [0; 3] && self.workers_watched == 0 && !self.wrapped_only() {
+            lines.push("No Tokio task ran. On another executor, only wrapped futures are timed.".into());
+        }
+        lines
+    }
+
+    /// What to say when the task tables are not stood in.
+    pub fn explain_no_tables(reason: &str, has_hooks: bool) -> String {
+        match has_hooks {
+            true => format!(
+                "Tasks are timed by Tokio's own hooks, because {reason}. Those miss a `LocalSet`, and any runtime that \
+                 neither `#[pollcatch::main]` nor `pollcatch::instrument` has set up."
+            ),
+            false => format!(
+                "Tasks are not covered, because {reason}. Only wrapped futures are timed. To use Tokio's own hooks \
+                 instead, build with `--cfg tokio_unstable`."
+            ),
+        }
+    }
+
+    /// What to say of a copy of Tokio that was not reached.
+    pub fn explain_unreached(name: &str) -> String {
+        format!(
+            "Tasks of another copy of Tokio are not covered: {name}. Only the Tokio that is linked with pollcatch is timed."
+        )
     }
 
     /// Sentences that say what was seen, and how.
@@ -150,10 +204,12 @@ impl Coverage {
             let (workers, threshold) = (counted(self.workers_watched, "worker"), Nanos(threshold));
             lines.push(match (self.workers_watched, tasks) {
                 (0, _) | (_, 1..) => format!("{seen}, and those of {threshold} or more were recorded."),
+                // An older recording, which did not count polls.
                 _ => format!("The tasks of {workers} were watched, and polls of {threshold} or more were recorded."),
             });
         }
         lines.extend(self.blind_spots());
+        lines.extend(self.caveats());
         lines.extend(self.gaps.iter().map(|gap| gap.explain()));
         if self.sampled_polls > 0 {
             let scope = if self.caught_any() { "Some figures" } else { "The figures" };
@@ -167,12 +223,12 @@ impl Coverage {
         }
         if !self.saw_polls() {
             lines.push(match (self.threshold_ns, self.samples) {
-                (Some(_), _) => "A Catcher ran, but no polls were seen: no runtime was watched, or nothing was polled. \
-                                 Use `#[pollcatch::main]`, `pollcatch::instrument` or `pollcatch::watch`."
+                (Some(_), _) => "A Catcher ran, but no polls were seen: no Tokio task ran, and no wrapped future. The future \
+                                 given to `block_on` is no task: use `#[pollcatch::main]`, or wrap it with `catch_polls`."
                     .into(),
                 (None, samples) => format!(
                     "The recording has {samples} samples, but no polls were seen: the poll hooks were not installed, or no \
-                     sample hit a poll. Use `#[pollcatch::main]`, or `pollcatch::instrument` with a `Catcher`."
+                     sample hit a poll. Use `#[pollcatch::main]`, or start a `Catcher`."
                 ),
             });
         }

@@ -16,40 +16,12 @@ fn tokio_path<'a>(frame: &'a Frame, module: &str) -> Option<&'a str> {
 }
 
 /// The frames inside the innermost task poll. Those outside it are the scheduler's, and whoever started that.
-pub fn inside_poll(stack: &Stack) -> &[Arc<Frame>] {
+pub(super) fn inside_poll(stack: &Stack) -> &[Arc<Frame>] {
     let starts_poll = |frame: &Arc<Frame>| {
         tokio_path(frame, "task::").is_some_and(|rest| rest.starts_with("raw::poll") || rest.starts_with("harness::"))
+            || frame.symbol.starts_with("pollcatch::tasks::stand_in::poll")
     };
     &stack[..*stack.memo().poll_depth.get_or_init(|| stack.iter().position(starts_poll).unwrap_or(stack.len()))]
-}
-
-/// Whether the thread runs one of Tokio's schedulers, as opposed to waiting for one or serving `spawn_blocking`.
-pub fn runs_scheduler(stack: &[Arc<Frame>]) -> bool {
-    let is_scheduler = |rest: &str| {
-        // Any thread may spawn and wake tasks, through a handle.
-        let item = rest.strip_prefix("current_thread::").or(rest.strip_prefix("multi_thread::worker::"));
-        item.is_some_and(|item| !item.starts_with("Handle") && !item.starts_with("<impl"))
-    };
-    stack.iter().any(|frame| tokio_path(frame, "scheduler::").is_some_and(is_scheduler))
-}
-
-/// Whether the thread is polling something for Tokio.
-pub fn is_polling(stack: &[Arc<Frame>]) -> bool {
-    let polls = |frame: &Arc<Frame>| {
-        ["task::raw::poll", "task::harness::"].iter().any(|module| tokio_path(frame, module).is_some())
-            || tokio_path(frame, "context::scoped").is_some_and(|rest| rest.contains("::set"))
-            || frame.symbol.trim_start_matches('<').starts_with("tokio::task::local")
-                && !frame.symbol.contains("block_on")
-    };
-    (runs_scheduler(stack) || stack.iter().any(polls)) && !is_parked(stack)
-}
-
-/// Whether nothing but the runtime's own code runs inside `block_on`. Without lines, a poll may be inlined there.
-pub fn is_between_polls(stack: &[Arc<Frame>]) -> bool {
-    let is_tokios = |frame: &&Arc<Frame>| owner(frame, &[]) == Owner::Runtime;
-    let is_scheduler =
-        |frame: &Arc<Frame>| tokio_path(frame, "scheduler::").is_some_and(|rest| rest.contains("block_on"));
-    stack.iter().take_while(is_tokios).any(is_scheduler)
 }
 
 /// Whether the thread is a worker that has nothing to do.

@@ -8,10 +8,7 @@ mod image;
 mod names;
 mod owner;
 
-pub use culprit::{
-    Culprit, culprit, excuses, inside_poll, is_between_polls, is_parked, is_polling, is_stripped, passes_through,
-    runs_scheduler,
-};
+pub use culprit::{Culprit, culprit, excuses, is_parked, is_stripped, passes_through};
 pub use debug_files::{DebugFiles, open_with_debug_file};
 pub use explain::{async_caller, calls, folded, system_call, waits_in_allocator, with_place};
 pub use image::{Image, hex};

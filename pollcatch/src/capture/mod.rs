@@ -7,11 +7,13 @@ mod trace;
 
 pub(crate) use trace::{Call, Hit, State, Step, Trace, module};
 
-#[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
+#[cfg(has_tables)]
 #[path = "linux/mod.rs"]
 mod system;
-#[cfg(not(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"))))]
+#[cfg(not(has_tables))]
 #[path = "unsupported.rs"]
 mod system;
 
+#[cfg(has_tables)]
+pub(crate) use system::describe;
 pub(crate) use system::{Guest, Mailbox, Reader, Timer, cpu_time, sampling, threads};

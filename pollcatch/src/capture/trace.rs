@@ -88,5 +88,5 @@ pub(crate) struct Hit {
     /// Whether the signal was sent by hand, to a thread that was blocked.
     pub(crate) was_blocked: bool,
     /// From the function that the mailbox's owner gave.
-    pub(crate) tag: [u64; 3],
+    pub(crate) tag: [u64; 4],
 }

@@ -33,7 +33,7 @@ pub(crate) struct Mailbox;
 impl Mailbox {
     pub(crate) fn prepare() {}
 
-    pub(crate) fn attach(&'static self, _: fn() -> [u64; 3]) -> Option<Timer> {
+    pub(crate) fn attach(&'static self, _: fn() -> [u64; 4]) -> Option<Timer> {
         None
     }
 
@@ -44,8 +44,6 @@ impl Mailbox {
     }
 
     pub(crate) fn signal(&self, _: u32, _: bool) {}
-
-    pub(crate) fn skim(&self, _: impl FnMut(Hit)) {}
 }
 
 pub(crate) enum Timer {}
@@ -89,7 +87,7 @@ impl Reader {
         None
     }
 
-    pub(crate) fn collect(&mut self, _: &Mailbox, _: impl FnMut(Hit, Trace, &Reader)) {}
+    pub(crate) fn collect(&mut self, _: &Mailbox, _: impl FnMut(&Hit) -> bool, _: impl FnMut(Hit, Trace, &Reader)) {}
 
     pub(crate) fn last_stack_has(&self, _: &[u64]) -> bool {
         false
@@ -102,10 +100,6 @@ impl Call {
     }
 
     pub(crate) fn futex(&self) -> Option<u64> {
-        None
-    }
-
-    pub(crate) fn interruption(&self) -> Option<u64> {
         None
     }
 

@@ -12,7 +12,7 @@ use super::sink::{Counting, Sink};
 use super::watchdog::Watchdog;
 use crate::capture::{Mailbox, Reader};
 use crate::environment::switch;
-use crate::slot::{self, ENDED, SETTINGS};
+use crate::poll::{self, ENDED, SETTINGS, slots};
 use crate::{Error, ErrorKind, clock, lock, os};
 use asprof::{Clock, Config, Profiler, Rotation};
 use pollcatch_report::format::{Gap, ProcessV1};
@@ -207,8 +207,9 @@ impl CatcherBuilder {
             run: RandomState::new().hash_one((std::process::id(), SystemTime::now())),
             threshold_ns: (threshold.as_nanos() as u64).into(),
             direct_signal: self.direct_signal.unwrap_or_else(|| switch("POLLCATCH_SIGNAL", false)),
-            polls_before: slot::poll_counts().total(),
-            dropped_before: slot::dropped(),
+            polls_before: slots::poll_counts().total(),
+            dropped_before: poll::dropped(),
+            no_tables: crate::tasks::stand_in().err(),
             ..Shared::default()
         });
         let (mut reader, quota) = (Reader::new(0), Quota::find());
@@ -238,10 +239,10 @@ impl CatcherBuilder {
         let queue = ENDED.get_or_init(|| crossbeam_queue::ArrayQueue::new(QUEUE_LEN));
         while queue.pop().is_some() {}
         Mailbox::prepare();
+        shared.set_threshold(threshold);
         let (targets, its) = (self.targets.unwrap_or_else(|| switch("POLLCATCH_TARGETS", true)), Arc::clone(&shared));
         let watchdog = shared.spawn("pollcatch-watch", move || Watchdog::run(its, output, targets))?;
-        SETTINGS.set_watchdog(Some(watchdog.thread().clone()));
-        shared.set_threshold(threshold);
+        SETTINGS.set_catching(true);
 
         static AT_EXIT: Once = Once::new();
         AT_EXIT.call_once(|| os::at_exit(stop_at_exit));

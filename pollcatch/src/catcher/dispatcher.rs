@@ -6,27 +6,27 @@ use super::long_poll::LongPoll;
 use super::namer::Namer;
 use super::shared::Shared;
 use super::sink::Sink;
-use super::survey::Survey;
 use super::tracker::{Caught, Division, Entry};
-use super::vetting::vet;
 use super::watchdog::Message;
 use crate::clock::{self, Rate, Ticks};
+use crate::tasks::{HAS_HOOKS, Unreached};
 use crate::warn::warn;
 use crate::{lock, os};
 use asprof_jfr::ThreadState;
 use pollcatch_report::causes::Places;
 use pollcatch_report::format::Gap;
 use pollcatch_report::text::printable;
-use pollcatch_report::{Activity, Coverage, Holder, Poll, PollSample, Shortage, Source, Stack, WaitKind, symbols};
+use pollcatch_report::{Activity, Coverage, Holder, Poll, PollSample, Shortage, Stack, WaitKind, symbols};
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant, SystemTime};
 
-/// Surveys come at doubling intervals between these, since most runtimes start with the program.
-const FIRST_SURVEY: Duration = Duration::from_millis(40);
-const LAST_SURVEY: Duration = Duration::from_secs(2);
+/// Reviews come at growing intervals between these, since most libraries are loaded with the program.
+const FIRST_REVIEW: Duration = Duration::from_millis(40);
+const LAST_REVIEW: Duration = Duration::from_secs(2);
+/// The indexes of lines are freed once no address has been new for this long.
 const NAMER_REST: Duration = Duration::from_secs(30);
 
 pub(super) struct Dispatcher {
@@ -35,12 +35,10 @@ pub(super) struct Dispatcher {
     namer: Namer,
     places: Places,
     quota: Option<Quota>,
-    survey: Survey,
+    unreached: Unreached,
     /// The start, as a time of day, of each poll that has been passed on as stuck.
     stuck: HashMap<(u32, Ticks), i64>,
     gaps_told: BTreeSet<Gap>,
-    /// Each list of uncovered threads so far. They are kept for good, so that the counters can be copied.
-    lists: Vec<&'static [&'static str]>,
 }
 
 fn activity(division: Division, threshold: Ticks) -> Activity {
@@ -61,83 +59,78 @@ impl Dispatcher {
         quota: Option<Quota>,
         has_lines: bool,
     ) {
-        let (namer, places, survey) = (Namer::new(has_lines), Places::default(), Survey::new());
+        if let Some(reason) = shared.no_tables {
+            warn(format_args!("{}", Coverage::explain_no_tables(reason, cfg!(tokio_unstable))));
+        }
         let mut this = Dispatcher {
             shared,
             sinks,
-            namer,
-            places,
+            namer: Namer::new(has_lines),
+            places: Places::default(),
             quota,
-            survey,
+            unreached: Unreached::default(),
             stuck: HashMap::new(),
             gaps_told: BTreeSet::new(),
-            lists: vec![&[]],
         };
-        let (mut gap, mut next_survey, mut next_rest) =
-            (FIRST_SURVEY, Instant::now() + FIRST_SURVEY, Instant::now() + NAMER_REST);
+        let (mut gap, mut next_review, mut next_rest) =
+            (FIRST_REVIEW, Instant::now() + FIRST_REVIEW, Instant::now() + NAMER_REST);
         loop {
-            match messages.recv_timeout(next_survey.saturating_duration_since(Instant::now())) {
+            match messages.recv_timeout(next_review.saturating_duration_since(Instant::now())) {
                 Ok(Message::Caught(all)) => {
                     let count = all.len() as u64;
                     all.into_iter().for_each(|(caught, suspects)| this.dispatch(caught, suspects));
                     this.shared.in_flight.fetch_sub(count, Relaxed);
                 }
                 Ok(Message::Sync(done)) => {
-                    this.review(false);
+                    this.review();
                     this.sinks.iter_mut().for_each(|sink| sink.sync(&done));
                 }
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => break,
             }
-            if Instant::now() >= next_survey {
-                gap = (gap * 3 / 2).min(LAST_SURVEY);
-                next_survey = Instant::now() + if this.review(false) { FIRST_SURVEY * 3 } else { gap };
+            if Instant::now() >= next_review {
+                gap = (gap * 3 / 2).min(LAST_REVIEW);
+                this.review();
+                next_review = Instant::now() + gap;
             }
             if Instant::now() >= next_rest {
                 next_rest = Instant::now() + NAMER_REST;
                 this.namer.rest();
             }
         }
-        this.review(true);
+        this.review();
     }
 
-    /// Looks for what is not covered, and says so once. Returns whether to look again soon.
-    fn review(&mut self, is_last: bool) -> bool {
+    /// Looks for what is not covered, and says so once.
+    fn review(&mut self) {
         self.quota.iter_mut().for_each(Quota::refresh);
         for gap in self.shared.open_gaps().into_iter().filter(|&gap| self.gaps_told.insert(gap)) {
             warn(format_args!("{}", gap.explain()));
         }
-        let (names, is_unsettled) = self.survey.take(&self.shared, &mut self.namer, is_last);
-        if self.lists.len() < 256 && !self.lists.iter().any(|list| names.iter().eq(*list)) {
-            let list = names.iter().map(|name| crate::intern_label(name)).collect::<Vec<_>>().leak();
-            if self.lists.len() == 1 {
-                warn(format_args!("{}", printable(&Coverage::explain_uncovered(list))));
-            }
-            self.lists.push(list);
+        let unreached = self.unreached.find();
+        let known = std::mem::replace(&mut *lock(&self.shared.unreached), unreached.into()).len();
+        unreached[known..]
+            .iter()
+            .for_each(|name| warn(format_args!("{}", printable(&Coverage::explain_unreached(name)))));
+        let program = (self.shared.no_tables.is_some() && !HAS_HOOKS.load(Relaxed)).then_some("the program");
+        let names: Vec<&str> = program.into_iter().chain(unreached.iter().map(String::as_str)).collect();
+        if lock(&self.shared.counters).uncovered != names {
+            // Kept for good, so that the counters can be copied. It changes only when a library is new.
+            lock(&self.shared.counters).uncovered =
+                names.into_iter().map(crate::intern_label).collect::<Vec<_>>().leak();
         }
-        let list = self.lists.iter().find(|list| names.iter().eq(**list)).or(self.lists.last());
-        lock(&self.shared.counters).uncovered = list.copied().unwrap_or_default();
-        lock(&self.shared.uncovered).extend(names);
         let counters = self.shared.counters();
         self.sinks.iter_mut().for_each(|sink| sink.status(&counters));
-        is_unsettled
     }
 
     fn dispatch(&mut self, caught: Caught, suspects: Option<Vec<Suspect>>) {
-        let (key, rate) = ((caught.thread.id, caught.start), Rate::get());
-        let age = rate.duration(clock::now() - caught.start);
+        let key = (caught.thread.id, caught.start);
+        let age = Rate::get().duration(clock::now() - caught.start);
         let since_epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(age);
-        let was_passed_on = self.stuck.remove(&key);
-        let mut poll = self.describe(&caught, was_passed_on.unwrap_or(since_epoch.as_nanos() as i64), age);
-        let (start_ns, end_ns) = (poll.start_unix_ns, poll.end_unix_ns());
-        if !vet(&caught, &mut poll, self.shared.stopping.load(Relaxed)) && was_passed_on.is_none() {
-            return;
-        }
-        poll.was_stuck &= !poll.finished || was_passed_on.is_some();
-        // A runtime that was only presumed to exist has now shown that it does.
-        self.shared.most_workers.fetch_max(u64::from(poll.source == Source::Watched), Relaxed);
+        let start_unix_ns = self.stuck.remove(&key).unwrap_or(since_epoch.as_nanos() as i64);
+        let mut poll = self.describe(&caught, start_unix_ns, age);
         if !poll.finished {
-            self.stuck.insert(key, poll.start_unix_ns);
+            self.stuck.insert(key, start_unix_ns);
         }
         let is_lock = |sample: &PollSample| {
             let passes =
@@ -157,9 +150,7 @@ impl Dispatcher {
             (poll.sought_holders, poll.holders) = (true, suspects.into_iter().map(holder).collect());
         }
         poll.settle();
-        let cut = |from: i64, to: i64| rate.ticks(Duration::from_nanos(from.abs_diff(to)));
-        let period = caught.start + cut(start_ns, poll.start_unix_ns)..caught.end - cut(poll.end_unix_ns(), end_ns);
-        let poll = LongPoll::new(poll, period, &mut self.places);
+        let poll = LongPoll::new(poll, caught.start..caught.end, &mut self.places);
         self.sinks.iter_mut().for_each(|sink| sink.poll(&poll));
     }
 
@@ -180,7 +171,7 @@ impl Dispatcher {
         let is_crowded = |sample: &mut PollSample| {
             sample.wait.is_some()
                 && symbols::waits_in_allocator(&sample.stack)
-                && u64::from(caught.runtime.1) > os::cores()
+                && u64::from(caught.facts.runtime.workers) > os::cores()
         };
         for sample in samples.extract_if(.., is_crowded) {
             let time = rate.ticks(Duration::from_nanos(sample.weight_ns));
@@ -201,11 +192,11 @@ impl Dispatcher {
             process_id: Some(std::process::id()),
             thread_id: caught.thread.id.into(),
             thread_name: text(caught.thread.name()),
-            runtime: caught.runtime.0,
-            workers: caught.runtime.1,
+            runtime: caught.facts.runtime.number as u32,
+            workers: caught.facts.runtime.workers,
             start_unix_ns,
             duration_ns: clock::interval(caught.start, caught.end).nanos_to(caught.end.0),
-            least_ns: caught.least.map(|least| rate.nanos(least)),
+            least_ns: caught.longest.map(|longest| rate.nanos(longest)),
             finished: caught.finished,
             was_stuck: caught.was_stuck,
             excused_ns: rate.nanos(caught.excused),

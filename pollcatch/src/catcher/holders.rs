@@ -148,20 +148,24 @@ impl Inquiry {
             let has_moved = cpu != Some(candidate.cpu);
             candidate.cpu = cpu.unwrap_or_default();
             if let Some(mailbox) = candidate.guest.as_ref().map(Guest::mailbox) {
-                reader.collect(mailbox, |hit, trace, reader| {
-                    match (had_ended, self.has_ended && hit.at > ended_after) {
-                        // The mailbox's last guest may have posted late.
-                        _ if hit.thread != candidate.thread => {}
-                        (true, _) => {
-                            candidate.samples_after = (
-                                candidate.samples_after.0 + 1,
-                                candidate.samples_after.1 + u32::from(candidate.has_left(&trace)),
-                            )
+                reader.collect(
+                    mailbox,
+                    |_| true,
+                    |hit, trace, reader| {
+                        match (had_ended, self.has_ended && hit.at > ended_after) {
+                            // The mailbox's last guest may have posted late.
+                            _ if hit.thread != candidate.thread => {}
+                            (true, _) => {
+                                candidate.samples_after = (
+                                    candidate.samples_after.0 + 1,
+                                    candidate.samples_after.1 + u32::from(candidate.has_left(&trace)),
+                                )
+                            }
+                            (false, true) if !candidate.trace.steps.is_empty() => {}
+                            _ => candidate.see(trace, reader.last_stack_has(&addresses)),
                         }
-                        (false, true) if !candidate.trace.steps.is_empty() => {}
-                        _ => candidate.see(trace, reader.last_stack_has(&addresses)),
-                    }
-                });
+                    },
+                );
             }
             if self.has_ended {
                 candidate.moved_at_end |= has_moved && !had_ended;

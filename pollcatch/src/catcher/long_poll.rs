@@ -109,11 +109,6 @@ impl LongPoll {
         self.poll.activity
     }
 
-    /// Whether hooks timed it. If not, it was found by watching its worker, and its length is an estimate.
-    pub fn is_exact(&self) -> bool {
-        self.poll.least_ns.is_none()
-    }
-
     /// The stack in which it spent the most time, as `library.symbol` from the innermost frame out, with inlined
     /// functions. It is empty if none could be taken.
     pub fn stack(&self) -> Vec<String> {
@@ -174,11 +169,8 @@ impl LongPoll {
     /// Its length, what it did, and on which thread.
     pub(super) fn headline(&self) -> String {
         let (poll, thread) = (&self.poll, printable(self.thread_name()));
-        let length = match (poll.finished, self.is_exact()) {
-            (false, _) => format!("at least {} so far", Nanos(poll.duration_ns)),
-            (true, false) => format!("about {}", Nanos(poll.duration_ns)),
-            (true, true) => Nanos(poll.duration_ns).to_string(),
-        };
+        let length = Nanos(poll.duration_ns);
+        let length = if poll.finished { length.to_string() } else { format!("at least {length} so far") };
         format!("poll of {length} ({}) on thread {} ({thread})", self.activity(), self.thread_id())
     }
 }

@@ -14,14 +14,14 @@ mod cgroup;
 mod dispatcher;
 mod holders;
 mod long_poll;
+mod looker;
 mod namer;
 mod running;
 mod shared;
 mod sink;
-mod survey;
 mod tracker;
-mod vetting;
 mod watchdog;
+mod workers;
 
 pub use builder::CatcherBuilder;
 #[cfg(feature = "tokio")]

@@ -52,7 +52,8 @@ impl Namer {
         self.images.entry(number).or_insert_with(load).as_ref()
     }
 
-    fn look_up(&mut self, step: &Step, has_lines: bool) -> Vec<Arc<Frame>> {
+    fn look_up(&mut self, step: &Step) -> Vec<Arc<Frame>> {
+        let has_lines = self.has_lines;
         let Some((image, module)) = self.image(step.module) else { return Frame::at(None, Vec::new()) };
         let functions = image
             .as_ref()
@@ -76,7 +77,7 @@ impl Namer {
         let mut frames = Vec::new();
         for step in trace.steps.iter() {
             if !self.frames.contains_key(&(step.module, step.offset)) {
-                let found = self.look_up(step, self.has_lines);
+                let found = self.look_up(step);
                 self.frames.insert((step.module, step.offset), found);
                 self.was_used = true;
             }
@@ -84,11 +85,6 @@ impl Namer {
         }
         frames.extend((!trace.whole && !frames.is_empty()).then(|| Arc::new(Frame::cut())));
         self.stacks.entry(trace.clone()).or_insert(frames.into_iter().collect()).clone()
-    }
-
-    /// The frames that have symbols of their own. This reads no debug information.
-    pub(super) fn outline(&mut self, trace: &Trace) -> Vec<Arc<Frame>> {
-        trace.steps.iter().flat_map(|step| self.look_up(step, false)).collect()
     }
 
     /// Frees the indexes of lines if no address has been new since the last call.

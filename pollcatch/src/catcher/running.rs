@@ -2,9 +2,9 @@
 
 use super::shared::{Counters, Shared};
 use crate::clock::Ticks;
-use crate::slot::{self, SETTINGS};
+use crate::poll::{SETTINGS, slots};
 use crate::warn::warn;
-use crate::{Error, ErrorKind, lock, workers};
+use crate::{Error, ErrorKind, lock};
 use asprof::{Profiler, is_forked_child};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -21,7 +21,7 @@ use std::time::{Duration, Instant};
 ///     .threshold(Duration::from_millis(5))
 ///     .on_long_poll(|poll| eprintln!("{poll}"))
 ///     .start()?;
-/// // Run a runtime given to `pollcatch::instrument` or `pollcatch::watch`, or futures wrapped with `catch_polls`.
+/// // Every Tokio task in the process is timed from here on, and so is each future wrapped with `catch_polls`.
 /// catcher.stop()?;
 /// # Ok::<(), pollcatch::Error>(())
 /// ```
@@ -61,10 +61,9 @@ fn wait_until(limit: Duration, done: impl Fn() -> bool) {
 }
 
 pub(super) fn begin_stop(shared: &Shared) {
-    shared.stopper.store(crate::os::Thread::current().id, Release);
     shared.stopping.store(true, Release);
-    SETTINGS.set_watchdog(None);
-    slot::sample_every(Duration::ZERO);
+    SETTINGS.set_catching(false);
+    slots::sample_every(Duration::ZERO);
 }
 
 /// Runs before the library's own exit handler, which would finish the file without the last polls.
@@ -129,7 +128,6 @@ impl Catcher {
         let are_whole = ours.map(|thread| thread.join().is_ok()) == [true; 2];
         let written = writer.join().ok().filter(|_| are_whole);
         SETTINGS.threshold.set(Ticks::NEVER);
-        workers::release_hooked();
         *lock(&RUNNING) = None;
         wait_until(Duration::from_secs(2), || others.iter().all(JoinHandle::is_finished));
         others.into_iter().filter(JoinHandle::is_finished).for_each(|thread| _ = thread.join());

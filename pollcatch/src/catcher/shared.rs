@@ -1,7 +1,8 @@
 //! What a `Catcher`'s threads share.
 
+use super::workers::Workers;
 use crate::clock::{Rate, Ticks};
-use crate::slot::{self, SETTINGS};
+use crate::poll::{self, SETTINGS, slots};
 use crate::{capture, lock};
 use pollcatch_report::format::Gap;
 use std::collections::BTreeSet;
@@ -14,8 +15,7 @@ use std::time::Duration;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Counters {
-    /// Outermost polls that hooks or wrappers saw. Without `--cfg tokio_unstable`, spawned tasks are watched, but their
-    /// short polls are not counted.
+    /// The polls that were timed. If this stays at 0, nothing is covered.
     pub polls: u64,
     /// Polls that ended over the threshold, and were not excused.
     pub long_polls: u64,
@@ -35,9 +35,9 @@ pub struct Counters {
     pub reports_skipped: u64,
     /// Flushes and rotations that failed.
     pub write_errors: u64,
-    /// The workers whose progress is watched now. If this and `polls` stay at 0, nothing is covered.
+    /// The workers of the runtimes that have polled a task, and still have a thread.
     pub workers_watched: u64,
-    /// The names of the threads that run tasks unwatched now. [`watch`](crate::watch) covers them.
+    /// The names of the program and the libraries whose Tokio tasks are not timed. A warning has said why.
     pub uncovered: &'static [&'static str],
     /// Finished files that reached the object store.
     pub files_uploaded: u64,
@@ -56,18 +56,16 @@ pub(super) struct Shared {
     /// Whether stacks may be taken with a signal, where the harmless way is closed.
     pub(super) direct_signal: bool,
     pub(super) stopping: AtomicBool,
-    /// The thread that asked for the stop, which is therefore not stuck.
-    pub(super) stopper: std::sync::atomic::AtomicU32,
     pub(super) stopped: AtomicBool,
     pub(super) syncs: Mutex<Vec<SyncRequest>>,
     /// The polls on their way from the watchdog to the sinks.
     pub(super) in_flight: AtomicU64,
     pub(super) counters: Mutex<Counters>,
     pub(super) gaps: Mutex<BTreeSet<Gap>>,
-    /// The threads that have been found uncovered since the recording last asked.
-    pub(super) uncovered: Mutex<BTreeSet<String>>,
-    /// The most workers watched at once since the recording last asked.
-    pub(super) most_workers: AtomicU64,
+    /// Why the task tables are not stood in, if they are not.
+    pub(super) no_tables: Option<&'static str>,
+    /// The copies of Tokio in the process that we did not reach.
+    pub(super) unreached: Mutex<Vec<String>>,
     /// The `Catcher`'s own threads.
     pub(super) own_threads: Mutex<Vec<u32>>,
     pub(super) polls_before: u64,
@@ -78,8 +76,9 @@ impl Shared {
     pub(super) fn counters(&self) -> Counters {
         let counted = *lock(&self.counters);
         Counters {
-            polls: slot::poll_counts().total().wrapping_sub(self.polls_before),
-            lost: counted.lost + (slot::dropped().0 - self.dropped_before.0),
+            polls: slots::poll_counts().total().wrapping_sub(self.polls_before),
+            lost: counted.lost + (poll::dropped().0 - self.dropped_before.0),
+            workers_watched: Workers::default().count(&slots::all()),
             ..counted
         }
     }
@@ -101,7 +100,7 @@ impl Shared {
         self.threshold_ns.store(threshold.as_nanos() as u64, Relaxed);
         SETTINGS.threshold.set(Rate::calibrated().ticks(threshold));
         let has_timers = capture::sampling::has_harmless_timers() && capture::sampling::is_intact();
-        slot::sample_every(if has_timers { self.sample_gap() } else { Duration::ZERO });
+        slots::sample_every(if has_timers { self.sample_gap() } else { Duration::ZERO });
         self.note_gap(Gap::Running, !has_timers);
         self.note_gap(Gap::Tick, has_timers && threshold < capture::sampling::tick());
         SETTINGS.wake();
@@ -128,6 +127,7 @@ impl Shared {
         asprof::spawn_without_signals(name, move || {
             lock(&shared.own_threads).push(crate::os::Thread::current().id);
             drop(shared);
+            poll::ignore_this_thread();
             work()
         })
     }

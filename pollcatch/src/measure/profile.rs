@@ -243,7 +243,7 @@ impl<F: Future, L: Level, P: Probe, C: OnReport<P>> Future for Profile<F, L, P, 
         let (start, end) = reporting.meter.last_poll;
         // A `Catcher`'s own samples do not move the mark, but it takes them only of polls that are long.
         if before.is_some()
-            && (asprof::SampleMark::current() != before || end - start >= crate::slot::SETTINGS.threshold.get() / 2)
+            && (asprof::SampleMark::current() != before || end - start >= crate::poll::SETTINGS.threshold.get() / 2)
         {
             emit(
                 &SAMPLED_POLL,

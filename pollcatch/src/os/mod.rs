@@ -8,11 +8,18 @@ pub(crate) use shared::*;
 pub(crate) use thread::*;
 
 /// What a thread has used so far.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Usage {
     pub(crate) cpu_ns: u64,
-    /// How often it has gone to sleep.
-    pub(crate) sleeps: Option<u64>,
+    /// How often it has gone to sleep, and how often its core has been taken from it.
+    pub(crate) sleeps: u64,
+    pub(crate) preemptions: u64,
+}
+
+/// `None` unless all of it is mapped.
+pub(crate) fn read_array<const N: usize>(address: u64) -> Option<[u8; N]> {
+    let mut bytes = [0; N];
+    (read(address, &mut bytes) == N).then_some(bytes)
 }
 
 #[cfg(unix)]
@@ -68,4 +75,11 @@ pub(crate) fn thread_cpu_ns() -> u64 {
 #[cfg(not(any(unix, windows)))]
 pub(crate) fn thread_cpu_ns() -> u64 {
     monotonic_ns()
+}
+
+/// An address in the caller's frame.
+#[inline(always)]
+pub(crate) fn stack_position() -> usize {
+    let marker = std::mem::MaybeUninit::<u8>::uninit();
+    (&raw const marker).addr()
 }

@@ -25,14 +25,3 @@ impl<T: Sync> SharedRef<T> {
         unsafe { self.0.load(Acquire).as_ref() }
     }
 }
-
-/// The first two words of a value, whatever they hold. Those beyond its size are 0.
-#[cfg(feature = "tokio")]
-pub(crate) fn leading_words<T>(value: &T) -> [usize; 2] {
-    let mut words = [0; 2];
-    let copy = std::hint::black_box(ptr::copy_nonoverlapping::<u8> as unsafe fn(_, _, _));
-    // SAFETY: both sides have that many bytes. The copy is made through a pointer that the compiler cannot follow, so
-    // any padding arrives as whatever bytes are there.
-    unsafe { copy(ptr::from_ref(value).cast(), words.as_mut_ptr().cast(), size_of::<T>().min(size_of_val(&words))) };
-    words
-}

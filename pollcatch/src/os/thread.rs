@@ -2,6 +2,7 @@
 
 use super::{Usage, thread_cpu_ns};
 use std::mem::MaybeUninit;
+use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
 /// A thread of this process. It is harmless to use after the thread has exited.
@@ -56,7 +57,8 @@ pub(crate) fn own_usage() -> Usage {
     let mut usage = MaybeUninit::<libc::rusage>::uninit();
     // SAFETY: the call fills `usage` when it succeeds.
     let usage = unsafe { (libc::getrusage(libc::RUSAGE_THREAD, usage.as_mut_ptr()) == 0).then(|| usage.assume_init()) };
-    Usage { cpu_ns: thread_cpu_ns(), sleeps: usage.map(|usage| usage.ru_nvcsw as u64) }
+    let (sleeps, preemptions) = usage.map_or((0, 0), |usage| (usage.ru_nvcsw as u64, usage.ru_nivcsw as u64));
+    Usage { cpu_ns: thread_cpu_ns(), sleeps, preemptions }
 }
 
 /// Asks the scheduler to wake this thread on time. From Linux 6.12 a short slice lets it cut in on busy workers,
@@ -83,4 +85,31 @@ pub(crate) fn wake_promptly() {
 pub(crate) fn at_exit(handler: extern "C" fn()) {
     // SAFETY: the handler has the type that `atexit` calls, and cannot unwind.
     unsafe { libc::atexit(handler) };
+}
+
+/// Sleeps until `word` is no longer `value` and [`futex_wake`] is called, or for at most `limit`.
+pub(crate) fn futex_wait(word: &AtomicU32, value: u32, limit: Option<Duration>) {
+    let limit = limit.map(|limit| libc::timespec { tv_sec: limit.as_secs() as _, tv_nsec: limit.subsec_nanos() as _ });
+    let (operation, limit) =
+        (libc::FUTEX_WAIT | libc::FUTEX_PRIVATE_FLAG, limit.as_ref().map_or(std::ptr::null(), std::ptr::from_ref));
+    // SAFETY: the word is valid, and the limit is valid or null.
+    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), operation, value, limit) };
+}
+
+pub(crate) fn futex_wake(word: &AtomicU32) {
+    // SAFETY: the call touches no memory.
+    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE | libc::FUTEX_PRIVATE_FLAG, 1) };
+}
+
+/// Copies as much of this process's memory as is mapped, and returns how much that was. The kernel does the reading, so
+/// nothing can fault.
+///
+/// It is safe in a signal handler, but sets `errno`.
+pub(crate) fn read(address: u64, into: &mut [u8]) -> usize {
+    let local = libc::iovec { iov_base: into.as_mut_ptr().cast(), iov_len: into.len() };
+    let remote = libc::iovec { iov_base: address as *mut libc::c_void, iov_len: into.len() };
+    // SAFETY: the kernel checks the source, and writes only `into`.
+    let copied =
+        unsafe { libc::syscall(libc::SYS_process_vm_readv, libc::getpid(), &local, 1usize, &remote, 1usize, 0usize) };
+    copied.max(0) as usize
 }

@@ -1,6 +1,7 @@
 //! The names of `thread.rs`, for targets without the library. No `Catcher` can start there, so none is reached.
 
 use super::Usage;
+use std::sync::atomic::AtomicU32;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Thread {
@@ -30,9 +31,17 @@ pub(crate) fn cores() -> u64 {
 }
 
 pub(crate) fn own_usage() -> Usage {
-    Usage { cpu_ns: super::thread_cpu_ns(), sleeps: None }
+    Usage::default()
 }
 
 pub(crate) fn wake_promptly() {}
 
 pub(crate) fn at_exit(_: extern "C" fn()) {}
+
+pub(crate) fn futex_wait(_: &AtomicU32, _: u32, _: Option<std::time::Duration>) {}
+
+pub(crate) fn futex_wake(_: &AtomicU32) {}
+
+pub(crate) fn read(_: u64, _: &mut [u8]) -> usize {
+    0
+}

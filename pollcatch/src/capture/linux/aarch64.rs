@@ -13,8 +13,6 @@ pub(super) const RA: gimli::Register = gimli::AArch64::X30;
 pub(super) const RED_ZONE: u64 = 0;
 /// `svc #0`.
 pub(super) const SYSTEM_CALL: [u8; 4] = [0x01, 0x00, 0x00, 0xd4];
-/// In a signal's context, the words from a call's result to the stack pointer. The program counter comes next.
-pub(super) const SAVED_RESULT_TO_SP: usize = 31;
 /// The bits above these may hold a pointer's signature.
 const ADDRESS_BITS: u64 = (1 << 48) - 1;
 

@@ -23,20 +23,3 @@ impl Copied<'_> {
         rest.first_chunk().copied().map(u64::from_ne_bytes)
     }
 }
-
-/// Copies as much as is mapped, and returns how much that was. The kernel does the reading, so nothing can fault.
-///
-/// It is safe in a signal handler, but sets `errno`.
-pub(super) fn read(address: u64, into: &mut [u8]) -> usize {
-    let local = libc::iovec { iov_base: into.as_mut_ptr().cast(), iov_len: into.len() };
-    let remote = libc::iovec { iov_base: address as *mut libc::c_void, iov_len: into.len() };
-    // SAFETY: the kernel checks the source, and writes only `into`.
-    let copied =
-        unsafe { libc::syscall(libc::SYS_process_vm_readv, libc::getpid(), &local, 1usize, &remote, 1usize, 0usize) };
-    copied.max(0) as usize
-}
-
-pub(super) fn read_array<const N: usize>(address: u64) -> Option<[u8; N]> {
-    let mut bytes = [0; N];
-    (read(address, &mut bytes) == N).then_some(bytes)
-}

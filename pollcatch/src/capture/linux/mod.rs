@@ -3,7 +3,6 @@
 #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
 #[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
 mod arch;
-mod interruption;
 mod memory;
 mod modules;
 mod reader;
@@ -14,5 +13,6 @@ mod tests;
 mod unwind;
 mod waits;
 
+pub(crate) use modules::describe;
 pub(crate) use reader::{Reader, cpu_time, threads};
 pub(crate) use running::{Guest, Mailbox, Timer};

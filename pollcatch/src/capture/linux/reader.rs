@@ -1,6 +1,6 @@
 //! Reads a blocked thread from outside, and turns the samples of running ones into traces.
 
-use super::memory::{self, Copied, Registers};
+use super::memory::{Copied, Registers};
 use super::running::{Mailbox, cpu_clock};
 use super::unwind::Unwinder;
 use super::{arch, modules};
@@ -61,7 +61,7 @@ impl Reader {
     pub(crate) fn can_see_blocked(&mut self) -> bool {
         let probe = 7u8;
         File::open("/proc/thread-self/syscall").is_ok()
-            && memory::read_array((&raw const probe).expose_provenance() as u64) == Some([7])
+            && os::read_array((&raw const probe).expose_provenance() as u64) == Some([7])
     }
 
     fn syscall_line<'a>(&mut self, thread: u32, line: &'a mut [u8]) -> Option<&'a str> {
@@ -104,7 +104,7 @@ impl Reader {
         let len = top.and_then(|top| top.checked_sub(call.sp)).map_or(BLIND_COPY, |len| len.min(MAX_COPY));
         let base = call.sp.saturating_sub(if call.number < 0 { arch::RED_ZONE } else { 0 });
         self.stack.resize((len + call.sp - base) as usize, 0);
-        let copied = memory::read(base, &mut self.stack);
+        let copied = os::read(base, &mut self.stack);
         self.stack.truncate(copied);
         let wait = call.wait(targets);
         (self.state(thread)? == State::Blocked(Some(*call)) && cpu_time(thread)? == cpu).then_some(())?;
@@ -114,12 +114,20 @@ impl Reader {
         Some((trace.unwrap_or_default(), wait))
     }
 
-    /// Empties a mailbox, in no order.
-    pub(crate) fn collect(&mut self, mailbox: &Mailbox, mut visit: impl FnMut(Hit, Trace, &Reader)) {
+    /// Empties a mailbox, in no order. A sample that is not `wanted` is not unwound, and has an empty trace.
+    pub(crate) fn collect(
+        &mut self,
+        mailbox: &Mailbox,
+        mut wanted: impl FnMut(&Hit) -> bool,
+        mut visit: impl FnMut(Hit, Trace, &Reader),
+    ) {
         mailbox.empty(|mut hit, registers, stack| {
+            if !wanted(&hit) {
+                return visit(hit, Trace::default(), self);
+            }
             let before = registers.pc.wrapping_sub(arch::SYSTEM_CALL.len() as u64);
             hit.follows_call =
-                hit.gap > super::sampling::tick() * 3 / 2 && memory::read_array(before) == Some(arch::SYSTEM_CALL);
+                hit.gap > super::sampling::tick() * 3 / 2 && os::read_array(before) == Some(arch::SYSTEM_CALL);
             let trace = self.unwinder.unwind(registers, stack, false);
             self.stack.clear();
             self.stack.extend_from_slice(

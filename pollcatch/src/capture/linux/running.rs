@@ -1,6 +1,6 @@
 //! Samples a running thread. Its signal handler only copies registers and stack bytes into a mailbox.
 
-use super::memory::{self, Copied, Registers};
+use super::memory::{Copied, Registers};
 use super::{arch, sampling};
 use crate::capture::Hit;
 use crate::{clock, os};
@@ -66,7 +66,7 @@ pub(crate) struct Mailbox {
 }
 
 /// What the handler needs of a thread that has a mailbox: that, its stack's bounds, and what to tag samples with.
-type Resident = (&'static Mailbox, u64, u64, fn() -> [u64; 3]);
+type Resident = (&'static Mailbox, u64, u64, fn() -> [u64; 4]);
 
 thread_local!(static RESIDENT: Cell<Option<Resident>> = const { Cell::new(None) });
 
@@ -106,7 +106,7 @@ impl Mailbox {
     /// Makes this the calling thread's, unless it is another's, and returns a timer for the thread that is not yet set.
     ///
     /// `tag` runs in the signal handler. The thread gets a signal stack, so that a sample takes nothing of its own.
-    pub(crate) fn attach(&'static self, tag: fn() -> [u64; 3]) -> Option<Timer> {
+    pub(crate) fn attach(&'static self, tag: fn() -> [u64; 4]) -> Option<Timer> {
         let (thread, signal, pages) = (os::Thread::current().id, sampling::signal()?, self.map_pages()?);
         self.thread.compare_exchange(0, thread, Acquire, Relaxed).ok()?;
         // SAFETY: each structure is valid when zeroed, or is filled before it is read. The signal stack is this
@@ -182,11 +182,6 @@ impl Mailbox {
         }
     }
 
-    /// Empties it without unwinding anything.
-    pub(crate) fn skim(&self, mut visit: impl FnMut(Hit)) {
-        self.empty(|hit, _, _| visit(hit));
-    }
-
     /// The calling thread's CPU time since the last call, by whichever clock gives less.
     fn cpu_since_last(&self, cpu_ns: u64) -> Duration {
         let [exact, ticked] = [(0, cpu_ns), (1, os::read_clock(OWN_TICKED_CLOCK).unwrap_or(cpu_ns))]
@@ -213,7 +208,7 @@ impl Mailbox {
                         len,
                     );
                 } else {
-                    len = memory::read(base, std::slice::from_raw_parts_mut(copy, COPY_LEN / 2));
+                    len = os::read(base, std::slice::from_raw_parts_mut(copy, COPY_LEN / 2));
                 }
             }
         }
@@ -329,6 +324,6 @@ impl Drop for Guest {
     fn drop(&mut self) {
         self.timer = None;
         self.mailbox.thread.store(0, Release);
-        self.mailbox.skim(drop);
+        self.mailbox.empty(|_, _, _| {});
     }
 }

@@ -129,7 +129,7 @@ fn waiting(wait: fn()) -> (u32, u64) {
     std::thread::spawn(move || {
         let mailbox = forever(super::Mailbox::default());
         super::Mailbox::prepare();
-        drop(mailbox.attach(|| [0; 3]));
+        drop(mailbox.attach(|| [0; 4]));
         litter(40);
         send.send((crate::os::Thread::current().id, mailbox.stack_top().unwrap())).unwrap();
         wait();

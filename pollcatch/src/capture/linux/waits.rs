@@ -1,7 +1,7 @@
 //! What a system call waits on. It reads a descriptor's name and peer, never its contents.
 
-use super::memory::{read, read_array};
 use crate::capture::Call;
+use crate::os::{read, read_array};
 use pollcatch_report::{Wait, WaitKind};
 use std::net::{IpAddr, SocketAddr};
 

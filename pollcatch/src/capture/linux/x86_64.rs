@@ -14,8 +14,6 @@ pub(super) const RA: gimli::Register = gimli::X86_64::RA;
 pub(super) const RED_ZONE: u64 = 128;
 /// `syscall`.
 pub(super) const SYSTEM_CALL: [u8; 2] = [0x0f, 0x05];
-/// In a signal's context, the words from a call's result to the stack pointer. The program counter comes next.
-pub(super) const SAVED_RESULT_TO_SP: usize = (libc::REG_RSP - libc::REG_RAX) as usize;
 
 pub(super) fn registers(context: &libc::ucontext_t) -> Registers {
     let get = |index: libc::c_int| context.uc_mcontext.gregs[index as usize] as u64;

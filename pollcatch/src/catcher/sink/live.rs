@@ -1,14 +1,19 @@
 //! The sinks that run the user's code: the callback and `tracing`. They get a thread of their own, and a limited rate.
 
 use super::Sink;
+use crate::bucket::Bucket;
 use crate::catcher::long_poll::LongPoll;
 use crate::catcher::shared::Shared;
+use crate::clock::{self, Rate};
 use crate::warn::shielded;
 use crate::{Error, lock};
 use std::sync::Arc;
 use std::sync::mpsc::{self, SyncSender};
 use std::thread::JoinHandle;
-use std::time::Instant;
+use std::time::Duration;
+
+/// Reports may come this many seconds' worth at once.
+const BURST_SECONDS: u64 = 3;
 
 pub(in crate::catcher) type OnError = Box<dyn FnMut(&Error) + Send>;
 
@@ -61,10 +66,9 @@ pub(in crate::catcher) enum Report {
 pub(in crate::catcher) struct Live {
     shared: Arc<Shared>,
     pub(in crate::catcher) channel: SyncSender<Report>,
-    per_second: f64,
-    /// How many reports may be sent now: of polls that were stuck, and of the others, so that those crowd out none.
-    credit: [f64; 2],
-    credited: Instant,
+    per_second: u64,
+    /// For ordinary polls, and for those that were stuck, so that the first crowd out none of the second.
+    buckets: [Bucket; 2],
 }
 
 impl Live {
@@ -81,7 +85,7 @@ impl Live {
         };
         let thread = shared.spawn("pollcatch-live", move || reports.into_iter().for_each(deliver))?;
         let (shared, per_second) = (Arc::clone(shared), per_second.into());
-        Ok((Live { shared, channel, per_second, credit: [f64::MAX; 2], credited: Instant::now() }, thread))
+        Ok((Live { shared, channel, per_second, buckets: Default::default() }, thread))
     }
 }
 
@@ -90,12 +94,9 @@ impl Sink for Live {
         if !poll.counts() {
             return;
         }
-        let earned = std::mem::replace(&mut self.credited, Instant::now()).elapsed().as_secs_f64() * self.per_second;
-        self.credit = self.credit.map(|credit| (credit + earned).min(3.0 * self.per_second));
-        let credit = &mut self.credit[usize::from(poll.poll.was_stuck)];
-        if *credit >= 1.0 && self.channel.try_send(Report::Poll(poll.clone().into())).is_ok() {
-            *credit -= 1.0;
-        } else {
+        let (bucket, burst) = (&mut self.buckets[usize::from(poll.poll.was_stuck)], BURST_SECONDS * self.per_second);
+        let is_allowed = bucket.take(clock::now(), Rate::get().ticks(Duration::from_secs(1)) / self.per_second, burst);
+        if !is_allowed || self.channel.try_send(Report::Poll(poll.clone().into())).is_err() {
             lock(&self.shared.counters).reports_skipped += 1;
         }
     }

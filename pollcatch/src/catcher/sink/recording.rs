@@ -7,14 +7,16 @@ use super::live::Report;
 use crate::catcher::long_poll::LongPoll;
 use crate::catcher::shared::{Shared, SyncRequest};
 use crate::clock::{self, Rate, Ticks};
-use crate::slot::{self, MAX_ARRIVALS, TASK_HOOKS};
+use crate::poll::slots::MAX_DEPARTED;
+use crate::poll::{self, slots};
+use crate::tasks::HAS_HOOKS;
 use crate::warn::warn;
 use crate::{Error, ErrorKind, labels, lock};
 use asprof::{Config, EventKey, Profiler, Recorder};
 use pollcatch_report::causes::Key;
-use pollcatch_report::format::{CoverageV2, Names, NamesWriter, PollCounts, PollV3, ProcessV1, Seen};
+use pollcatch_report::format::{CoverageV3, Names, NamesWriter, PollCounts, PollV3, ProcessV1, Seen};
 use pollcatch_report::{Source, Verdict};
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release};
@@ -55,7 +57,7 @@ pub(in crate::catcher) struct Recording {
 impl Sink for Recording {
     fn poll(&mut self, poll: &LongPoll) {
         if self.queued.load(Relaxed) >= MAX_QUEUED {
-            return slot::count_dropped(poll.period.end - poll.period.start);
+            return poll::count_dropped(poll.period.end - poll.period.start);
         }
         self.queued.fetch_add(1, Relaxed);
         let _ = self.channel.send(Message::Poll(poll.clone()));
@@ -127,12 +129,12 @@ impl Writer {
         process: ProcessV1,
     ) -> Result<Writer, Error> {
         let [poll, names, coverage, of_process, seen] =
-            [PollV3::NAME, Names::NAME, CoverageV2::NAME, ProcessV1::NAME, Seen::NAME]
+            [PollV3::NAME, Names::NAME, CoverageV3::NAME, ProcessV1::NAME, Seen::NAME]
                 .map(|name| profiler.register_event(name));
         let (keys, now) = ([poll?, names?, coverage?, of_process?, seen?], Instant::now());
         let mut writer = Writer {
             recorder: profiler.start_recorder(&config)?,
-            covered: Totals { sequence: 0, dropped: shared.dropped_before, polls: slot::poll_counts() },
+            covered: Totals { sequence: 0, dropped: shared.dropped_before, polls: slots::poll_counts() },
             shared,
             profiler,
             config,
@@ -277,20 +279,29 @@ impl Writer {
 
     fn emit_coverage(&mut self) -> Totals {
         std::mem::take(&mut self.fresh_names).iter().for_each(|names| _ = self.keys[1].emit(names));
-        let ((labels, has_more), threads) = (labels::all(), slot::threads_seen());
+        let ((labels, has_more), threads) = (labels::all(), slots::pollers());
         let more =
-            (has_more || threads.len() >= MAX_ARRIVALS || self.seen.len() >= 4 * MAX_ARRIVALS).then_some(Seen::More);
-        let threads = threads.iter().map(|thread| Seen::Thread(thread.id.into(), thread.name()));
-        let threads = threads.take(if self.seen.len() < 4 * MAX_ARRIVALS { usize::MAX } else { 0 });
+            (has_more || threads.len() >= MAX_DEPARTED || self.seen.len() >= 4 * MAX_DEPARTED).then_some(Seen::More);
+        let untimed = threads.iter().filter(|poller| poller.has_untimed_root).map(|poller| poller.thread.name());
+        let untimed: BTreeSet<String> = untimed.collect();
+        let workers_watched = threads
+            .iter()
+            .map(|poller| poller.runtime)
+            .filter(|runtime| runtime.number != 0)
+            .map(|runtime| runtime.workers.into())
+            .chain([self.shared.counters().workers_watched])
+            .max()
+            .unwrap_or(0);
+        let threads = threads.iter().map(|poller| Seen::Thread(poller.thread.id.into(), poller.thread.name()));
+        let threads = threads.take(if self.seen.len() < 4 * MAX_DEPARTED { usize::MAX } else { 0 });
         let all =
             labels.filter(|label| !label.is_empty()).map(|label| Seen::Label(label.into())).chain(threads).chain(more);
         let new: Vec<Seen> = all.filter(|seen| self.seen.insert(seen.clone())).collect();
         Seen::encode(&new).iter().for_each(|seen| _ = self.keys[4].emit(seen));
 
         let (before, now) =
-            (self.covered, Totals { sequence: self.sequence, dropped: slot::dropped(), polls: slot::poll_counts() });
-        let watched = lock(&self.shared.counters).workers_watched;
-        let coverage = CoverageV2 {
+            (self.covered, Totals { sequence: self.sequence, dropped: poll::dropped(), polls: slots::poll_counts() });
+        let coverage = CoverageV3 {
             run: self.shared.run,
             threshold_ns: self.shared.threshold_ns.load(Relaxed),
             first_sequence: before.sequence,
@@ -298,18 +309,17 @@ impl Writer {
             dropped: now.dropped.0 - before.dropped.0,
             dropped_ns: Rate::get().nanos(now.dropped.1 - before.dropped.1),
             polls: now.polls.zip(before.polls, u64::wrapping_sub),
-            task_hooks: TASK_HOOKS.load(Relaxed),
-            workers_watched: self.shared.most_workers.swap(watched, Relaxed),
+            task_hooks: self.shared.no_tables.is_none() || HAS_HOOKS.load(Relaxed),
+            workers_watched,
             gaps: self.shared.open_gaps(),
-            uncovered: self.uncovered(),
+            uncovered: Vec::new(),
+            no_tables: self.shared.no_tables.unwrap_or_default().into(),
+            no_awaits: String::new(),
+            unreached: lock(&self.shared.unreached).clone(),
+            untimed_roots: untimed.into_iter().collect(),
         };
         let _ = self.keys[2].emit(&coverage.encode());
         now
-    }
-
-    fn uncovered(&self) -> Vec<String> {
-        let now = lock(&self.shared.counters).uncovered.iter().map(|name| name.to_string()).collect();
-        std::mem::replace(&mut *lock(&self.shared.uncovered), now).into_iter().collect()
     }
 
     /// Finishes the chunk, and returns whether it is whole.

@@ -1,13 +1,19 @@
 //! Divides one poll's time: into computing, waiting and lacking a CPU, and among the stacks that took it.
 
 use super::naps::Naps;
+use super::rules::Rules;
 use crate::capture::Trace;
 use crate::clock::Ticks;
 use pollcatch_report::{Wait, WaitKind};
-use std::ops::Range;
 
 /// Past this, the lightest stack gives its time to another, so that a poll's record fits one event.
 const MAX_ENTRIES: usize = 48;
+/// A poll that was seen in this many waits probably had more, between the looks.
+const MANY_WAITS: u32 = 3;
+/// An unfinished poll is divided only if one part in this of it has been seen.
+const LEAST_SEEN: u64 = 5;
+/// Naps that took one part in this of a poll are shown, though no look landed in one.
+const NOTABLE_NAPS: u64 = 10;
 const UNKNOWN_WAIT: Wait = Wait { kind: WaitKind::Other, target: None };
 
 /// One stack, and the time in it.
@@ -56,9 +62,9 @@ impl Entries {
 
 /// A reading of a thread's CPU clock.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) struct Reading {
-    pub(super) at: Ticks,
-    pub(super) cpu: Ticks,
+pub(crate) struct Reading {
+    pub(crate) at: Ticks,
+    pub(crate) cpu: Ticks,
 }
 
 /// How a poll's time divides.
@@ -78,106 +84,79 @@ impl Division {
     }
 }
 
-/// What every account needs to know.
-#[derive(Default)]
-pub(super) struct Conditions {
-    pub(super) threshold: Ticks,
-    /// The CPU time between a running thread's samples.
-    pub(super) sample_gap: Ticks,
-    /// Looks land in sleeps that are longer than this.
-    pub(super) longest_nap: Ticks,
-    /// The last time for which the whole process stood still.
-    pub(super) pause: Range<Ticks>,
-}
-
 #[derive(Clone, Debug, Default)]
 pub(super) struct Account {
     start: Ticks,
-    /// If not, the time before the first reading may lie before the poll.
-    pub(super) is_start_exact: bool,
-    /// The last reading before the start.
-    baseline: Reading,
-    /// The last reading since, and the entry of the wait that the thread was in then.
-    last: Option<(Reading, Option<usize>)>,
+    /// The last reading, and the entry of the wait that the thread was in then.
+    last: (Reading, Option<usize>),
     last_sample: Ticks,
     /// That sample's entry, and the most of the time after it that it can stand for.
     reach: Option<(usize, Ticks)>,
     observed: Division,
     /// The part of `starved` that lies between two running moments with work in between, and so may hide short sleeps.
-    doubtful: Ticks,
-    /// Time off the CPU before the first reading, of which nothing more is known.
-    unexplained: Ticks,
-    /// The part of `cpu` that may lie between the baseline and the start, until the first sample settles that.
-    guessed: Ticks,
+    between_work: Ticks,
+    /// The part of `starved` that came in stretches so long that a look should have landed in them, and did not.
+    unwatched: Ticks,
     waits: u32,
     pub(super) naps: Naps,
     pub(super) entries: Entries,
 }
 
 impl Account {
-    pub(super) fn new(start: Ticks, baseline: Reading) -> Account {
-        Account { start, baseline, last_sample: start, ..Account::default() }
-    }
-
-    /// Whether the thread was blocked at the last reading, and has not run since.
-    pub(super) fn is_unmoved(&self, cpu: Ticks) -> bool {
-        self.last.is_some_and(|(last, wait)| wait.is_some() && last.cpu == cpu)
+    pub(super) fn new(start: Reading) -> Account {
+        Account { start: start.at, last: (start, None), last_sample: start.at, ..Account::default() }
     }
 
     /// The thread's CPU time at the last reading, if it was blocked then.
     pub(super) fn blocked_at(&self) -> Option<Ticks> {
-        self.last.and_then(|(last, wait)| wait.map(|_| last.cpu))
+        self.last.1.map(|_| self.last.0.cpu)
     }
 
     /// A timer's sample, `gap` of CPU time after the last. The two share an ordinary gap. The rest of a longer one is
     /// this sample's, because a signal waits for a long system call to return.
-    pub(super) fn sampled(&mut self, now: Reading, gap: Ticks, entry: Entry, conditions: &Conditions) {
+    pub(super) fn sampled(&mut self, now: Reading, gap: Ticks, entry: Entry, rules: &Rules) {
         let mut weight = gap.min(now.at - std::mem::replace(&mut self.last_sample, now.at));
         if let Some((earlier, reach)) = self.reach {
             self.entries.0[earlier].weight += weight.min(reach) / 2;
             weight = weight - weight.min(reach) / 2;
         }
-        let index =
-            self.entries.add(Entry { weight: weight.max(Ticks(1)), ..entry }, self.last.and_then(|(_, wait)| wait));
-        self.reach = Some((index, conditions.sample_gap));
-        self.advance(now, None, None, conditions);
-        // Had it computed for longer than a gap, there would have been a sample before this one.
-        let excess = (self.observed.cpu - gap - conditions.sample_gap).min(std::mem::take(&mut self.guessed));
-        (self.observed.cpu, self.unexplained) = (self.observed.cpu - excess, self.unexplained + excess);
+        let index = self.entries.add(Entry { weight: weight.max(Ticks(1)), ..entry }, self.last.1);
+        self.reach = Some((index, rules.sample_gap));
+        self.advance(now, None, rules);
     }
 
     /// A look that found it blocked: in a new wait, or without `entry` in the same one.
-    pub(super) fn blocked(&mut self, now: Reading, entry: Option<Entry>, conditions: &Conditions) {
-        let last = self.last.and_then(|(_, wait)| wait);
+    pub(super) fn blocked(&mut self, now: Reading, entry: Option<Entry>, rules: &Rules) {
         self.waits += u32::from(entry.is_some());
-        let wait = entry
-            .map(|entry| self.entries.add(entry, last))
-            .or(last.inspect(|&index| self.entries.0[index].count += 1));
-        self.advance(now, wait, None, conditions);
+        let wait = match entry {
+            Some(entry) => Some(self.entries.add(entry, self.last.1)),
+            None => self.last.1.inspect(|&index| self.entries.0[index].count += 1),
+        };
+        self.advance(now, wait, rules);
     }
 
-    /// A look that found it running, or its end. `slept` is whether it has slept since the start, if that is known.
-    pub(super) fn running(&mut self, now: Reading, slept: Option<bool>, conditions: &Conditions) {
-        self.advance(now, None, slept, conditions);
+    /// A look that found it on a CPU, or ready for one.
+    pub(super) fn running(&mut self, now: Reading, rules: &Rules) {
+        self.advance(now, None, rules);
     }
 
-    fn advance(&mut self, now: Reading, wait: Option<usize>, slept: Option<bool>, conditions: &Conditions) {
-        if self.last.is_some_and(|(last, _)| now.at < last.at) {
+    /// `slept` is whether the thread went to sleep at all. If so, that explains the time in which nobody looked.
+    pub(super) fn end(&mut self, now: Reading, slept: bool, rules: &Rules) {
+        self.advance(now, None, rules);
+        let was_seen = self.waits > 0 || self.naps.within(now.at - self.start) > Ticks::ZERO;
+        let slept = if slept && !was_seen { self.unwatched } else { Ticks::ZERO };
+        (self.observed.blocked, self.observed.starved) = (self.observed.blocked + slept, self.observed.starved - slept);
+    }
+
+    /// Divides the time since the last reading. What was not CPU time was a wait if one was seen at either end.
+    fn advance(&mut self, now: Reading, wait: Option<usize>, rules: &Rules) {
+        if now.at < self.last.0.at {
             return;
         }
-        let (from, earlier_wait, cpu) = match self.last.replace((now, wait)) {
-            Some((last, earlier_wait)) => (last.at, earlier_wait, now.cpu - last.cpu),
-            // The thread also ran between the baseline and the start, for anything up to all of that time.
-            None if wait.is_some() => (self.start, None, now.cpu - self.baseline.cpu - (self.start - self.baseline.at)),
-            None => {
-                let cpu = (now.cpu - self.baseline.cpu).min(now.at - self.start);
-                self.guessed = cpu.min(self.start - self.baseline.at);
-                (self.start, None, cpu)
-            }
-        };
-        let (span, waits) = (now.at - from, [earlier_wait, wait]);
-        let (cpu, waiting) = (cpu.min(span), waits.iter().flatten().count() as u64);
-        let overlap = conditions.pause.end.min(now.at) - conditions.pause.start.max(from);
+        let (last, earlier_wait) = std::mem::replace(&mut self.last, (now, wait));
+        let (span, waits) = (now.at - last.at, [earlier_wait, wait]);
+        let (cpu, waiting) = ((now.cpu - last.cpu).min(span), waits.iter().flatten().count() as u64);
+        let overlap = rules.pause.end.min(now.at) - rules.pause.start.max(last.at);
         // Stopping a process wakes its threads, so one that has not run was truly waiting.
         let paused = if waiting == 2 && cpu == Ticks::ZERO { Ticks::ZERO } else { overlap.min(span - cpu) };
         let (rest, observed) = (span - cpu - paused, &mut self.observed);
@@ -186,49 +165,38 @@ impl Account {
         if waiting > 0 {
             observed.blocked += rest;
             waits.into_iter().flatten().for_each(|index| self.entries.0[index].weight += rest / waiting);
-        } else if from != self.start || (self.is_start_exact && (slept == Some(false) || rest <= conditions.threshold))
-        {
-            observed.starved += rest;
-            self.doubtful += if cpu > Ticks::ZERO { rest } else { Ticks::ZERO };
-        } else if slept == Some(true) {
-            observed.blocked += rest;
         } else {
-            self.unexplained += rest;
+            observed.starved += rest;
+            self.between_work += if cpu > Ticks::ZERO { rest } else { Ticks::ZERO };
+            self.unwatched += if rest > rules.period() { rest } else { Ticks::ZERO };
         }
     }
 
-    /// Scaled to the poll's length. `None` if too little of it was seen.
+    /// Scaled to the poll's length. `None` if too little of it was seen, which is never so once it has ended.
     pub(super) fn division(&self, length: Ticks) -> Option<Division> {
         let mut seen = self.observed;
-        if self.waits >= 3 && seen.blocked > self.doubtful / 2 {
-            (seen.blocked, seen.starved) = (seen.blocked + self.doubtful, seen.starved - self.doubtful);
-        }
-        let napped = (self.naps.within(seen.total()) - seen.blocked).min(seen.starved - seen.paused);
-        (seen.blocked, seen.starved) = (seen.blocked + napped, seen.starved - napped);
-        let is_known = seen.total() > length / 5;
-        // That time is like the other time off the CPU, unless it may well lie before the poll.
-        if self.is_start_exact || seen.starved > seen.cpu {
-            let blocked = self.unexplained.scaled(seen.blocked, seen.blocked + seen.starved);
-            (seen.blocked, seen.starved) = (seen.blocked + blocked, seen.starved + (self.unexplained - blocked));
-        }
+        let hidden = if self.waits >= MANY_WAITS && seen.blocked > self.between_work / 2 {
+            self.between_work
+        } else {
+            Ticks::ZERO
+        };
+        let napped = self.naps.within(seen.total()) - seen.blocked;
+        let asleep = hidden.max(napped).min(seen.starved - seen.paused);
+        (seen.blocked, seen.starved) = (seen.blocked + asleep, seen.starved - asleep);
         let scale = |part: Ticks| length.scaled(part, seen.total());
         let [cpu, blocked, starved, paused] = [seen.cpu, seen.blocked, seen.starved, seen.paused].map(scale);
-        is_known.then_some(Division { cpu, blocked, starved, paused })
+        (seen.total() > length / LEAST_SEEN).then_some(Division { cpu, blocked, starved, paused })
     }
 
     /// The entries, with weights that add up to the poll's own time. Time in no stack gets an entry without one.
     pub(super) fn weighed(&self, length: Ticks) -> Vec<Entry> {
         let mut entries = self.entries.0.clone();
-        if let Some(((index, reach), (last, None))) = self.reach.zip(self.last) {
+        if let (Some((index, reach)), (last, None)) = (self.reach, self.last) {
             entries[index].weight += reach.min(last.at - self.last_sample);
         }
-        let Some(division) = self.division(length) else {
-            // A chance sample of its few running moments says nothing of where the time went.
-            entries.retain(|entry| entry.wait.is_some() || self.unexplained < length / 2);
-            return entries;
-        };
+        let Some(division) = self.division(length) else { return entries };
         // It slept where it ran, if no look has shown better.
-        if self.naps.within(length) > length / 10 && entries.iter().all(|entry| entry.wait.is_none()) {
+        if self.naps.within(length) > length / NOTABLE_NAPS && entries.iter().all(|entry| entry.wait.is_none()) {
             let heaviest = entries.iter().max_by_key(|entry| entry.weight).cloned();
             entries.extend(heaviest.map(|entry| Entry { wait: Some(UNKNOWN_WAIT), count: 1, ..entry }));
         }

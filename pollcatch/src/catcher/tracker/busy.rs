@@ -1,76 +1,96 @@
 //! Sums the stretches in which a worker had no rest, though no poll was long.
 
 use super::account::{Entries, Entry};
-use super::messages::Caught;
+use super::messages::{Caught, View};
 use super::rules::Rules;
 use crate::clock::Ticks;
 use crate::os::Thread;
+use crate::poll::{Facts, Runtime};
 use pollcatch_report::Source;
 use std::collections::BTreeMap;
+use std::ops::Range;
 
-/// One worker's time since it last parked.
+/// A stretch that goes on is taken in pieces of this many times the shortest that counts.
+const PIECE: u64 = 8;
+/// A service that is always loaded would write sums for ever, so they are given up at doubling intervals between these.
+const FIRST_INTERVAL_MS: u64 = 400;
+const LAST_INTERVAL_MS: u64 = 3_600_000;
+
+/// One worker's time since it last rested.
 #[derive(Debug, Default)]
-pub(super) struct Restless {
-    pub(super) since: Ticks,
+pub(super) struct Stretch {
+    period: Range<Ticks>,
     /// What has been passed on, or was in long polls.
-    pub(super) accounted: Ticks,
+    accounted: Ticks,
+    /// The long polls that `period` does not yet reach.
+    pub(super) long_polls: Vec<Range<Ticks>>,
     /// The time in its short polls, by their samples.
-    pub(super) sampled: Ticks,
-    pub(super) entries: Entries,
+    sampled: Ticks,
+    entries: Entries,
 }
 
-impl Restless {
-    pub(super) fn add(&mut self, entry: Entry) {
-        self.sampled += entry.weight;
-        self.entries.add(entry, None);
+impl Stretch {
+    pub(super) fn add_short(&mut self, entries: Entries, rules: &Rules) {
+        for entry in entries.0 {
+            // A timer's sample stands for the CPU time between two, and a look for the time between two rounds.
+            let weight = if entry.wait.is_some() { rules.period() } else { rules.sample_gap * entry.count.into() };
+            self.sampled += weight;
+            if !entry.trace.steps.is_empty() {
+                self.entries.add(Entry { weight, ..entry }, None);
+            }
+        }
     }
 }
 
 #[derive(Debug, Default)]
 struct Sum {
     thread: Thread,
+    runtime: Runtime,
     total: Ticks,
     longest: Ticks,
     entries: Entries,
 }
 
-/// A service that is always loaded would write these for ever, so they are given up at doubling intervals.
 #[derive(Debug, Default)]
 pub(super) struct Busy {
-    /// By runtime and its count of workers.
-    sums: BTreeMap<(u32, u32), Sum>,
+    /// By runtime.
+    sums: BTreeMap<u64, Sum>,
     interval: Ticks,
     due: Ticks,
 }
 
 impl Busy {
-    /// Takes what is new of a worker's stretch, once that is long enough. `is_over` if the worker has parked.
-    pub(super) fn harvest(
-        &mut self,
-        now: Ticks,
-        runtime: (u32, u32),
-        thread: Thread,
-        stretch: &mut Restless,
-        is_over: bool,
-        rules: &Rules,
-    ) {
-        let whole = now - stretch.since;
-        // If the samples come to much less, the worker lacked a CPU, or is in a poll that has yet to be judged.
-        let length = Some(whole - stretch.accounted).filter(|&rest| stretch.sampled >= rest / 2);
-        let length = length.unwrap_or(stretch.sampled);
-        if length < rules.busy_after() * if is_over { 1 } else { 8 } {
+    /// Brings a stretch up to date with its thread's view. `is_over` takes what there is of it, though it may go on.
+    pub(super) fn follow(&mut self, stretch: &mut Stretch, view: &View, is_over: bool, rules: &Rules) {
+        if view.restless.start != stretch.period.start {
+            self.harvest(stretch, view, rules.busy_after(), rules);
+            *stretch = Stretch { long_polls: std::mem::take(&mut stretch.long_polls), ..Stretch::default() };
+        }
+        stretch.period = view.restless.clone();
+        for poll in stretch.long_polls.extract_if(.., |poll| poll.end <= view.restless.end) {
+            stretch.accounted += poll.end - poll.start.max(view.restless.start);
+        }
+        self.harvest(stretch, view, rules.busy_after() * if is_over { 1 } else { PIECE }, rules);
+    }
+
+    /// Takes what is new of a stretch, if that is at least `least`.
+    fn harvest(&mut self, stretch: &mut Stretch, view: &View, least: Ticks, rules: &Rules) {
+        let whole = stretch.period.end - stretch.period.start;
+        let length = whole - stretch.accounted;
+        // With no sample, the worker lacked a CPU.
+        if length < least || stretch.sampled == Ticks::ZERO {
             return;
         }
         if self.sums.is_empty() {
-            let is_fresh = now - self.due > self.interval;
-            self.interval =
-                if is_fresh { rules.millisecond * 400 } else { (self.interval * 2).min(rules.millisecond * 3_600_000) };
-            self.due = now + self.interval;
+            let (first, last) = (rules.millis(FIRST_INTERVAL_MS), rules.millis(LAST_INTERVAL_MS));
+            self.interval = if view.at - self.due > self.interval { first } else { (self.interval * 2).min(last) };
+            self.due = view.at + self.interval;
         }
-        let sum = self.sums.entry(runtime).or_default();
-        (sum.thread, sum.total, sum.longest) = (thread, sum.total + length, sum.longest.max(whole));
+        let sum = self.sums.entry(view.runtime.number).or_default();
+        (sum.thread, sum.runtime) = (view.thread, view.runtime);
+        (sum.total, sum.longest) = (sum.total + length, sum.longest.max(whole));
         std::mem::take(&mut stretch.entries.0).into_iter().for_each(|entry| _ = sum.entries.add(entry, None));
-        (stretch.accounted, stretch.sampled) = (stretch.accounted + length, Ticks::ZERO);
+        (stretch.accounted, stretch.sampled) = (whole, Ticks::ZERO);
     }
 
     pub(super) fn due(&self) -> Option<Ticks> {
@@ -78,13 +98,14 @@ impl Busy {
     }
 
     pub(super) fn take(&mut self, now: Ticks) -> impl Iterator<Item = Caught> {
-        std::mem::take(&mut self.sums).into_iter().map(move |(runtime, sum)| Caught {
+        let sums = std::mem::take(&mut self.sums).into_values().filter(|sum| !sum.entries.0.is_empty());
+        sums.map(move |sum| Caught {
             source: Source::Busy,
             thread: sum.thread,
-            runtime,
+            facts: Facts { runtime: sum.runtime, ..Facts::default() },
             start: now - sum.total,
             end: now,
-            least: Some(sum.longest),
+            longest: Some(sum.longest),
             finished: true,
             entries: sum.entries.0,
             ..Caught::default()

@@ -1,61 +1,31 @@
 //! What the tracker is told, and what it answers.
 
-use super::account::{Division, Entry};
+use super::account::{Division, Entry, Reading};
 use super::naps::Scheduled;
 use crate::capture::Trace;
 use crate::clock::Ticks;
 use crate::os::Thread;
-use crate::slot::Facts;
+use crate::poll::{Facts, Runtime};
 use pollcatch_report::{Source, Span, Wait};
 use std::ops::Range;
 
-/// The numbers that a worker publishes.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct Progress {
-    /// Its parks and unparks, so that an even count means awake.
-    pub(crate) parks: u64,
-    pub(crate) busy: Ticks,
-}
-
-impl Progress {
-    pub(crate) fn is_awake(self) -> bool {
-        self.parks.is_multiple_of(2)
-    }
-}
-
-/// The worker that a thread runs.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct Worker {
-    pub(crate) runtime: u32,
-    pub(crate) index: usize,
-    /// How many the runtime has.
-    pub(crate) count: u32,
-    pub(crate) is_multi_thread: bool,
-    /// Whether the thread is sure to be this worker's.
-    pub(crate) is_sure: bool,
-    pub(crate) progress: Progress,
-}
-
-/// One thread, as its slot and its runtime show it.
-#[derive(Clone, Copy, Debug, Default)]
+/// One thread, as its slot shows it at the start of a round.
+#[derive(Clone, Debug, Default)]
 pub(crate) struct View {
     pub(crate) thread: Thread,
-    /// The start of the poll that the hooks are in, or zero.
-    pub(crate) poll_start: Ticks,
-    /// Whether that poll had ended by the time that the worker's numbers were read.
-    pub(crate) is_poll_over: bool,
-    /// How many polls the hooks have begun.
+    pub(crate) runtime: Runtime,
+    pub(crate) at: Ticks,
+    /// The start of the poll that it is in.
+    pub(crate) poll: Option<Reading>,
+    /// How many polls it has begun.
     pub(crate) polls: u64,
-    /// Its CPU time, unless it is at rest.
-    pub(crate) cpu: Option<Ticks>,
-    pub(crate) worker: Option<Worker>,
-    /// Whether another thread has just taken over its worker.
-    pub(crate) is_displaced: bool,
+    /// The latest time for which it is known to have had no rest.
+    pub(crate) restless: Range<Ticks>,
 }
 
 #[derive(Clone, Debug, Default)]
 pub(crate) enum Seen {
-    /// A timer's sample, `gap` of CPU time after the last.
+    /// A timer's sample, `gap` of CPU time after the last. Its trace is empty if it was not wanted.
     Sampled { trace: Trace, gap: Ticks },
     /// A look found it on a CPU, or ready for one.
     #[default]
@@ -64,55 +34,50 @@ pub(crate) enum Seen {
     Blocked(Option<(Trace, Wait)>),
 }
 
-impl Seen {
-    pub(super) fn trace(&self) -> Option<&Trace> {
-        match self {
-            Seen::Sampled { trace, .. } | Seen::Blocked(Some((trace, _))) => Some(trace),
-            _ => None,
-        }
-    }
-}
-
-/// A sample, or the answer to a [`Look`].
+/// A sample of a poll, or the answer to a [`Look`].
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Sighting {
     pub(crate) slot: usize,
-    pub(crate) at: Ticks,
-    pub(crate) cpu: Ticks,
-    pub(crate) poll_start: Ticks,
-    /// Known for a sample only, and otherwise 0.
-    pub(crate) task: u64,
+    /// The start of the poll.
+    pub(crate) poll: Reading,
+    pub(crate) now: Reading,
     pub(crate) allowed: bool,
     pub(crate) seen: Seen,
-    /// Known for a look only.
+    /// The rest is known for a look only.
     pub(crate) facts: Option<Facts>,
     pub(crate) spans: Vec<Span>,
-    /// Known for a look that found it running.
+    /// Known if it was running.
     pub(crate) scheduled: Option<Scheduled>,
-    /// Known for a look that took a stack without hooks. It changes when a signal interrupts the wait.
-    pub(crate) interruption: Option<u64>,
+    pub(crate) others: Others,
 }
 
-/// A long poll that the hooks have timed.
+/// What the runtime's other workers were doing during a poll.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Others {
+    /// When one took this thread's worker over, as happens in `block_in_place`.
+    pub(crate) took_over: Option<Ticks>,
+}
+
+/// A long poll that has ended.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Timed {
     pub(crate) slot: usize,
     pub(crate) thread: Thread,
-    pub(crate) start: Ticks,
-    pub(crate) end: Ticks,
+    pub(crate) start: Reading,
+    pub(crate) end: Reading,
     pub(crate) facts: Facts,
-    /// The thread's CPU time at the end, and how often it had slept by then.
-    pub(crate) cpu: Ticks,
-    pub(crate) sleeps: Option<u64>,
+    pub(crate) slept: bool,
+    pub(crate) others: Others,
 }
 
+/// The watchdog reads these in order. So a long poll that a view shows to be over is in `timed`, with all its samples.
 #[derive(Debug, Default)]
 pub(crate) struct Observation {
     /// By slot. It is empty in a step that only answers looks.
     pub(crate) views: Vec<View>,
+    pub(crate) timed: Vec<Timed>,
     /// In order of time for each slot.
     pub(crate) sightings: Vec<Sighting>,
-    pub(crate) timed: Vec<Timed>,
     /// A time for which the whole process stood still.
     pub(crate) pause: Option<Range<Ticks>>,
     /// Give up whatever is being held back, because someone waits for it.
@@ -134,16 +99,13 @@ pub(crate) struct Look {
 pub(crate) struct Caught {
     pub(crate) source: Source,
     pub(crate) thread: Thread,
-    /// The runtime's number and count of workers, or 0.
-    pub(crate) runtime: (u32, u32),
     pub(crate) start: Ticks,
     pub(crate) end: Ticks,
-    /// The part that was seen for sure, if the length is an estimate.
-    pub(crate) least: Option<Ticks>,
+    /// For a sum of busy stretches, the longest.
+    pub(crate) longest: Option<Ticks>,
     pub(crate) finished: bool,
     pub(crate) was_stuck: bool,
-    /// Whether only its stacks can say if the thread was running a runtime at all.
-    pub(crate) is_unproven: bool,
+    /// Whether a storm left it without a stack.
     pub(crate) unsampled: bool,
     pub(crate) facts: Facts,
     pub(crate) excused: Ticks,
@@ -156,17 +118,12 @@ pub(crate) struct Caught {
 pub(crate) struct Actions {
     pub(crate) looks: Vec<Look>,
     pub(crate) caught: Vec<Caught>,
-    /// Threads that turn out not to run the worker that they were thought to, each with its runtime.
-    pub(crate) unseat: Vec<(u32, u32)>,
-    /// Runtimes that may have shut down.
-    pub(crate) probe: Vec<u32>,
     /// When the next step is due. `None` if nothing needs one until a thread starts to poll.
     pub(crate) wake: Option<Ticks>,
 }
 
-impl Caught {
-    /// Its length, less the time for which it lacked a CPU.
-    pub(super) fn own_time(&self) -> Ticks {
-        self.end - self.start - self.division.map_or(Ticks::ZERO, |division| division.starved)
+impl Actions {
+    pub(super) fn wake_by(&mut self, time: Ticks) {
+        self.wake = Some(self.wake.map_or(time, |wake| wake.min(time)));
     }
 }

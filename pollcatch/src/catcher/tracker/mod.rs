@@ -1,111 +1,151 @@
-//! Every rule about when to look at a thread, what is one long poll, what is stuck and what is excused.
+//! When to look at an open poll, and what it was doing.
 //!
 //! It is pure: it reads no clock and no file, and sends no signal. The watchdog observes, and carries out its actions.
+//! It never decides where a poll starts or ends, which only the polling thread knows.
 
 mod account;
 mod busy;
-mod doubts;
-mod lane;
 mod messages;
 mod naps;
+mod open_poll;
 mod rules;
-mod run;
 #[cfg(test)]
 mod tests;
 
-pub(super) use account::{Division, Entry};
-pub(super) use messages::{Actions, Caught, Look, Observation, Progress, Seen, Sighting, Timed, View, Worker};
+pub(super) use account::{Division, Entry, Reading};
+pub(super) use messages::{Actions, Caught, Look, Observation, Others, Seen, Sighting, Timed, View};
 pub(super) use naps::Scheduled;
 
 use crate::clock::Ticks;
-use busy::Busy;
-use lane::{Context, Lane};
+use busy::{Busy, Stretch};
+use open_poll::OpenPoll;
 use rules::Rules;
 
+/// The first in line for looks moves on by this many slots in each round. It is prime, so in a storm all get a turn.
+const TURN_STEP: usize = 37;
+
+/// What is remembered of the thread in one slot.
+#[derive(Debug, Default)]
+struct Followed {
+    view: View,
+    /// Whether it has polled since the view before.
+    is_active: bool,
+    /// The polls that have been seen, and are not known to be over. A round can bring samples of several.
+    polls: Vec<OpenPoll>,
+    /// The start of the last long poll that ended. Its slot shows it for a moment longer.
+    last_timed: Ticks,
+    stretch: Stretch,
+}
+
+impl Followed {
+    /// `None` if it is over.
+    fn poll(&mut self, start: Reading, rules: &Rules) -> Option<&mut OpenPoll> {
+        if start.at > self.last_timed && !self.polls.iter().any(|poll| poll.start == start.at) {
+            self.polls.push(OpenPoll::new(start, rules));
+        }
+        self.polls.iter_mut().find(|poll| poll.start == start.at)
+    }
+}
+
+#[derive(Default)]
 pub(super) struct Tracker {
-    rules: Rules,
+    pub(super) rules: Rules,
     /// By slot.
-    lanes: Vec<Lane>,
+    threads: Vec<Followed>,
     busy: Busy,
-    /// The slot that is first in line for looks, so that in a storm all get their turn.
     turn: usize,
 }
 
 impl Tracker {
-    pub(super) fn new() -> Tracker {
-        Tracker { rules: Rules::new(), lanes: Vec::new(), busy: Busy::default(), turn: 0 }
-    }
-
     /// `sample_gap` is the CPU time between a running thread's samples.
     pub(super) fn set_times(&mut self, threshold: Ticks, millisecond: Ticks, sample_gap: Ticks) {
-        (self.rules.conditions.threshold, self.rules.millisecond, self.rules.conditions.sample_gap) =
-            (threshold, millisecond, sample_gap);
-        self.rules.conditions.longest_nap = millisecond / 4;
+        (self.rules.threshold, self.rules.millisecond, self.rules.sample_gap) = (threshold, millisecond, sample_gap);
     }
 
-    pub(super) fn threshold(&self) -> Ticks {
-        self.rules.threshold()
+    /// Whether a sample of a poll that has turned out short is worth unwinding. It is if the worker is busy.
+    pub(super) fn wants_short(&mut self, view: &View) -> bool {
+        view.restless.end - view.restless.start >= self.rules.period() && self.rules.spend_busy_stack(view.at)
     }
 
-    pub(super) fn sample_gap(&self) -> Ticks {
-        self.rules.conditions.sample_gap
-    }
+    pub(super) fn step(&mut self, now: Ticks, observation: Observation) -> Actions {
+        let Observation { views, timed, sightings, pause, is_settling, is_last } = observation;
+        let mut actions = Actions::default();
+        pause.into_iter().for_each(|pause| self.rules.pause = pause);
+        let slots = timed.iter().map(|timed| timed.slot).chain(sightings.iter().map(|sighting| sighting.slot));
+        let slots = slots.map(|slot| slot + 1).chain([views.len(), self.threads.len()]);
+        self.threads.resize_with(slots.max().unwrap_or(0), Followed::default);
 
-    /// The longest sleep that misses nothing, for a thread that cannot wake the watchdog.
-    pub(super) fn period(&self) -> Ticks {
-        self.rules.period()
-    }
-
-    /// Whether the samples in a slot's mailbox are worth unwinding.
-    pub(super) fn wants_samples(&self, slot: usize, view: &View) -> bool {
-        let is_at_work = view.poll_start != Ticks::ZERO || view.worker.is_some_and(|worker| worker.progress.is_awake());
-        is_at_work || self.lanes.get(slot).is_some_and(Lane::wants_samples)
-    }
-
-    pub(super) fn step(&mut self, now: Ticks, mut observation: Observation) -> Actions {
-        let (mut actions, views) = (Actions::default(), std::mem::take(&mut observation.views));
-        self.rules.earn(now);
-        observation.pause.take().into_iter().for_each(|pause| self.rules.conditions.pause = pause);
-        let slots = observation.timed.iter().map(|timed| timed.slot + 1).chain([views.len(), self.lanes.len()]);
-        self.lanes.resize_with(slots.max().unwrap_or(0), Lane::default);
-        let context = &mut Context { now, rules: &mut self.rules, busy: &mut self.busy, actions: &mut actions };
-        self.lanes.iter_mut().zip(&views).for_each(|(lane, view)| lane.prepare(view, context));
-
-        // Each slot's sightings and timed polls, in order of time, with the view where the worker published.
-        let (mut sightings, mut timed) =
-            (std::mem::take(&mut observation.sightings), std::mem::take(&mut observation.timed));
-        sightings.sort_by_key(|sighting| (sighting.slot, sighting.at));
-        timed.sort_by_key(|timed| (timed.slot, timed.end));
-        let (mut sightings, mut timed) = (sightings.into_iter().peekable(), timed.into_iter().peekable());
-        for (slot, lane) in self.lanes.iter_mut().enumerate() {
-            let mut later = Vec::new();
-            while let Some(sighting) = sightings.next_if(|sighting| sighting.slot == slot) {
-                while let Some(timed) = timed.next_if(|timed| timed.slot == slot && timed.end < sighting.at) {
-                    lane.time(timed, context);
-                }
-                let is_later =
-                    |view: &View| !later.is_empty() || !lane.is_before_publication(view, &sighting, context.rules);
-                if sighting.poll_start == Ticks::ZERO && views.get(slot).is_some_and(is_later) {
-                    later.push(sighting);
-                } else {
-                    lane.sight(sighting, context);
-                }
+        for sighting in sightings {
+            if let Some(poll) = self.threads[sighting.slot].poll(sighting.poll, &self.rules) {
+                poll.see(sighting, &self.rules);
             }
-            while let Some(timed) = timed.next_if(|timed| timed.slot == slot) {
-                lane.time(timed, context);
-            }
-            views.get(slot).into_iter().for_each(|view| lane.view(view, context));
-            later.into_iter().for_each(|sighting| lane.sight(sighting, context));
         }
-
-        self.turn = (self.turn + 37) % views.len().max(1);
-        for slot in (self.turn..views.len()).chain(0..self.turn.min(views.len())) {
-            self.lanes[slot].plan(slot, &views[slot], &observation, context);
+        for timed in timed {
+            let thread = &mut self.threads[timed.slot];
+            let seen = thread.polls.extract_if(.., |poll| poll.start == timed.start.at).next();
+            actions.caught.push(seen.unwrap_or_else(|| OpenPoll::new(timed.start, &self.rules)).end(
+                timed,
+                now,
+                &self.rules,
+            ));
+            thread.last_timed = timed.start.at;
+            thread.stretch.long_polls.push(timed.start.at..timed.end.at);
+        }
+        let count = views.len();
+        views.into_iter().enumerate().for_each(|(slot, view)| self.take_view(slot, view, is_settling, &mut actions));
+        self.turn = (self.turn + TURN_STEP) % count.max(1);
+        for slot in (self.turn..count).chain(0..self.turn) {
+            self.plan(slot, now, is_last, &mut actions);
         }
         match self.busy.due() {
-            Some(due) if now >= due || observation.is_settling => actions.caught.extend(self.busy.take(now)),
-            due => actions.wake = actions.wake.into_iter().chain(due).min(),
+            Some(due) if now >= due || is_settling => actions.caught.extend(self.busy.take(now)),
+            due => due.into_iter().for_each(|due| actions.wake_by(due)),
         }
         actions
+    }
+
+    /// Gives up the polls that the view shows to be over. They were not timed as long, so they were short.
+    fn take_view(&mut self, slot: usize, view: View, is_settling: bool, actions: &mut Actions) {
+        let (thread, open) = (&mut self.threads[slot], view.poll.map(|start| start.at));
+        for poll in thread.polls.extract_if(.., |poll| Some(poll.start) != open && poll.start < view.at) {
+            match poll.next_report {
+                // It was stuck, and its end found the queue full or never came.
+                Some(_) => {
+                    actions.caught.push(Caught { finished: true, ..poll.caught(thread.view.thread, thread.view.at) })
+                }
+                None => thread.stretch.add_short(poll.account.entries, &self.rules),
+            }
+        }
+        thread.is_active = view.polls != thread.view.polls || open.is_some();
+        self.busy.follow(&mut thread.stretch, &view, is_settling || !thread.is_active, &self.rules);
+        thread.view = view;
+    }
+
+    /// Asks for a look if one is due, reports a poll that is stuck, and says when more will be due.
+    fn plan(&mut self, slot: usize, now: Ticks, is_last: bool, actions: &mut Actions) {
+        let (thread, rules) = (&mut self.threads[slot], &mut self.rules);
+        let View { thread: owner, poll, ref restless, .. } = thread.view;
+        let is_busy = restless.end - restless.start >= rules.busy_after();
+        let Some(poll) = poll.and_then(|start| thread.poll(start, rules)) else {
+            return thread.is_active.then(|| now + rules.period()).into_iter().for_each(|wake| actions.wake_by(wake));
+        };
+        let age = now - poll.start;
+        // After a second, and then each time that its length doubles.
+        if now >= poll.next_report.unwrap_or(poll.start + rules.stuck_after()) || (is_last && age >= rules.threshold) {
+            poll.next_report = Some(now + age);
+            actions.caught.push(poll.caught(owner, now));
+        }
+        let look = Look { slot, unmoved_at: poll.account.blocked_at() };
+        if now >= poll.next_look {
+            let is_allowed = rules.spend_look(now, poll.looks == 0);
+            actions.looks.extend(is_allowed.then_some(look));
+            (poll.was_passed_over, poll.next_look) =
+                (poll.was_passed_over || !is_allowed, now + rules.between_looks(age));
+        } else if is_busy && poll.looks == 0 && !rules.is_young(age) && rules.spend_busy_stack(now) {
+            // No timer samples short polls that block.
+            actions.looks.push(look);
+        }
+        let regular = now + rules.period();
+        actions.wake_by(if rules.is_young(age) { regular - age } else { poll.next_look.min(regular) });
     }
 }

@@ -6,6 +6,8 @@ use crate::clock::Ticks;
 
 /// With fewer turns on a core than this, the counts prove nothing.
 const LEAST_TURNS: u64 = 8;
+/// Nor do they if that many naps could not fill one part in this of the time.
+const LEAST_COVER: u64 = 4;
 
 /// What the kernel's scheduler has counted for a thread, at some moment.
 #[derive(Clone, Copy, Debug, Default)]
@@ -29,7 +31,7 @@ impl Naps {
         let (span, turns) = (now - since, counts.turns.saturating_sub(earlier.turns));
         // The kernel counts neither a hypervisor's pauses nor throttling as a wait, but those come in few, long pieces.
         let most = longest_nap * turns;
-        let is_napping = turns >= LEAST_TURNS && most * 4 >= span;
+        let is_napping = turns >= LEAST_TURNS && most * LEAST_COVER >= span;
         let asleep = span - (counts.runnable - earlier.runnable);
         self.share = (if is_napping { asleep.min(most) } else { Ticks::ZERO }, span);
     }

@@ -2,8 +2,7 @@
 
 use crate::catcher::{DEFAULT_THRESHOLD, Sink};
 use crate::entry::parse_threshold;
-use crate::slot::Kind;
-use crate::tokio_hooks::{before_block_on, instrument_with};
+use crate::poll::Kind;
 use crate::{CatchPolls, Catcher, LongPoll, lock, os};
 use pollcatch_report::causes::Places;
 use pollcatch_report::text::Nanos;
@@ -14,7 +13,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 use tempfile::TempDir;
-use tokio::runtime::{Builder, Handle};
+use tokio::runtime::Builder;
 
 struct Test {
     name: &'static str,
@@ -122,7 +121,7 @@ pub fn run_test<F: Future>(
     threshold: Option<&str>,
     allowed: &'static [&'static str],
     body: F,
-    run: impl FnOnce(Builder, CatchPolls<F>, fn(&Handle)) -> F::Output,
+    run: impl FnOnce(Builder, CatchPolls<F>) -> F::Output,
 ) -> F::Output {
     let body = CatchPolls::new(body, Kind::Root, name, None);
     let threshold = match threshold.map_or(Ok(DEFAULT_THRESHOLD), parse_threshold) {
@@ -131,7 +130,7 @@ pub fn run_test<F: Future>(
     };
     if !cfg!(target_os = "linux") {
         crate::warn::warn_once!("#[pollcatch::test] checks for blocking on Linux only; here the tests run unchecked");
-        return run(builder, body, |_| {});
+        return run(builder, body);
     }
     let guard = match Guard::join(Test {
         name,
@@ -145,24 +144,22 @@ pub fn run_test<F: Future>(
         Err(error) => panic!("#[pollcatch::test] cannot watch this test: {error}"),
     };
     let number = guard.number;
-    instrument_with(&mut builder, move || adopt_thread(number));
-    let output = run(builder, body, before_block_on);
+    crate::instrument(builder.on_thread_start(move || adopt_thread(number)));
+    // Dropping the runtime waits for the polls that are still running, so those are judged too.
+    let output = run(builder, body);
 
     let Some((test, flushed)) = guard.leave() else { return output };
-    let mut blamed = String::new();
-    for poll in &test.polls {
-        match poll.poll.cpu_ns {
-            Some(_) => blamed += &format!("\n{poll}"),
-            None => eprintln!("pollcatch: not judged, because the watchdog was held up too: {poll}"),
-        }
-    }
+    let blamed: String = test.polls.iter().map(|poll| format!("\n{poll}")).collect();
     assert!(
         blamed.is_empty(),
         "the test {name} blocked its runtime for {} or more:{blamed}\nMove the call to `spawn_blocking`, or excuse it \
          with `allow = [\"function\"]` or `pollcatch::allow_blocking`.",
         Nanos(threshold.as_nanos() as u64)
     );
-    if let Err(error) = flushed {
+    let uncovered = crate::tasks::stand_in().err().filter(|_| !cfg!(tokio_unstable));
+    if let Some(error) =
+        flushed.err().or(uncovered.map(|reason| format!("its tasks are not covered, because {reason}")))
+    {
         panic!("#[pollcatch::test] cannot vouch for this test: {error}");
     }
     output

@@ -1,0 +1,65 @@
+//! Which threads run a runtime's workers, as far as their slots show it.
+
+use super::tracker::Others;
+use crate::poll::{Facts, Job, Runtime, Slot};
+use crate::tasks::is_worker_of;
+use std::collections::BTreeMap;
+
+/// Remembers what it has read of each slot's job, since that takes a system call.
+#[derive(Default)]
+pub(super) struct Workers {
+    /// By slot: a job, a scheduler, and whether the one is a worker's loop of the other.
+    known: Vec<(Job, u64, bool)>,
+}
+
+impl Workers {
+    fn runs_loop(&mut self, index: usize, job: Job, scheduler: u64) -> bool {
+        self.known.resize(self.known.len().max(index + 1), Default::default());
+        let known = &mut self.known[index];
+        if (known.0, known.1) != (job, scheduler) {
+            *known = (job, scheduler, is_worker_of(job.key, scheduler));
+        }
+        known.2
+    }
+
+    /// By worker, the slot of the thread that runs it now. `job` is the loop of one of them.
+    ///
+    /// A worker that began before the `Catcher` is missing.
+    fn loops(&mut self, slots: &[&'static Slot], job: Job, scheduler: u64) -> BTreeMap<u64, &'static Slot> {
+        let mut alike: Vec<(Job, &'static Slot)> = slots.iter().map(|&slot| (slot.job(), slot)).collect();
+        alike.retain(|&(other, slot)| other.size == job.size && self.runs_loop(slot.index, other, scheduler));
+        alike.sort_by_key(|(job, _)| job.start);
+        alike.into_iter().map(|(job, slot)| (job.key, slot)).collect()
+    }
+
+    /// Fills in the count of workers, if the thread could not ask its runtime.
+    pub(super) fn counted(&mut self, slots: &[&'static Slot], job: Job, runtime: Runtime) -> Runtime {
+        match runtime {
+            Runtime { workers: 0, scheduler: 1.., .. } => {
+                Runtime { workers: self.loops(slots, job, runtime.scheduler).len() as u32, ..runtime }
+            }
+            _ => runtime,
+        }
+    }
+
+    /// The workers of the runtimes that have polled a task, and still have a thread.
+    pub(super) fn count(&mut self, slots: &[&'static Slot]) -> u64 {
+        let mut by_runtime = BTreeMap::new();
+        for slot in slots.iter().filter(|slot| slot.runtime().number != 0) {
+            let runtime = slot.runtime();
+            by_runtime.entry(runtime.number).or_insert_with(|| self.counted(slots, slot.job(), runtime).workers);
+        }
+        by_runtime.into_values().map(u64::from).sum()
+    }
+
+    /// What became of the other workers, for a poll with these facts in this slot.
+    pub(super) fn others(&mut self, slots: &[&'static Slot], index: usize, facts: &Facts) -> Others {
+        let Facts { job, runtime: Runtime { scheduler, .. }, .. } = *facts;
+        if scheduler == 0 || !self.runs_loop(index, job, scheduler) {
+            return Others::default();
+        }
+        // `block_in_place` hands the worker to a new job, whose closure holds the same pointer as this thread's.
+        let later = slots.iter().map(|slot| slot.job()).filter(|other| other.key == job.key && other.start > job.start);
+        Others { took_over: later.map(|other| other.start).min() }
+    }
+}

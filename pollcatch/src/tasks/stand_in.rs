@@ -1,0 +1,164 @@
+//! The functions that go in the task tables. Each does its part, and calls the one whose place it took.
+//!
+//! They stay for the life of the process, and without a `Catcher` only pass the call on.
+
+use super::layout::*;
+use crate::poll::{self, Runtime, SETTINGS, Task};
+use std::cell::Cell;
+use std::ffi::c_void;
+use std::panic::Location;
+use std::sync::OnceLock;
+use std::task::Waker;
+
+/// What a table held before we stood in it.
+#[derive(Clone, Copy)]
+struct Original {
+    /// The table's address, or 0 in an empty place.
+    address: u64,
+    poll: unsafe fn(Header),
+    dealloc: unsafe fn(Header),
+    try_read_output: unsafe fn(Header, *mut (), &Waker),
+    id_offset: u32,
+    scheduler_offset: u32,
+    /// 0 if its tasks have no spawn location.
+    location_offset: u32,
+    /// The bytes of a task up to its trailer.
+    len: u32,
+}
+
+/// An open hash table, by address. It is a power of two long, and mostly empty.
+static ORIGINALS: OnceLock<Box<[Original]>> = OnceLock::new();
+
+thread_local! {
+    /// The id of the last task that this thread polled with no `Catcher` running.
+    pub(super) static LAST_PASSED_ON: Cell<u64> = const { Cell::new(0) };
+}
+
+#[inline(always)]
+fn first_place(address: u64) -> usize {
+    (address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as usize
+}
+
+/// Copies what the tables hold.
+///
+/// # Safety
+///
+/// As for `tables::enter`.
+pub(super) unsafe fn remember(tables: &[u64], has_locations: bool) {
+    // SAFETY: the caller's promise.
+    let read = |address: u64| unsafe {
+        let entry = |place: usize| (address as *const u64).add(place).read_volatile();
+        Original {
+            address,
+            poll: std::mem::transmute::<u64, unsafe fn(Header)>(entry(POLL)),
+            dealloc: std::mem::transmute::<u64, unsafe fn(Header)>(entry(DEALLOC)),
+            try_read_output: std::mem::transmute::<u64, unsafe fn(Header, *mut (), &Waker)>(entry(TRY_READ_OUTPUT)),
+            id_offset: entry(ID_OFFSET) as u32,
+            scheduler_offset: entry(SCHEDULER_OFFSET) as u32,
+            // Another copy of Tokio may be too old to have them. The location follows the id.
+            location_offset: (has_locations && entry(LOCATION_OFFSET) == entry(ID_OFFSET) + 8)
+                .then(|| entry(LOCATION_OFFSET) as u32)
+                .unwrap_or(0),
+            len: entry(TRAILER_OFFSET) as u32,
+        }
+    };
+    let Some(&first) = tables.first() else { return };
+    let len = (4 * tables.len()).next_power_of_two();
+    let mut all = vec![Original { address: 0, ..read(first) }; len];
+    for &table in tables {
+        let place = (first_place(table)..).map(|place| place & (len - 1)).find(|&place| all[place].address == 0);
+        place.into_iter().for_each(|place| all[place] = read(table));
+    }
+    ORIGINALS.get_or_init(|| all.into());
+}
+
+/// In the order of their places in a table.
+pub(super) fn functions() -> [u64; 3] {
+    [poll as *const (), dealloc as *const (), try_read_output as *const ()].map(|function| function as u64)
+}
+
+#[inline(always)]
+fn find(table: u64) -> Option<&'static Original> {
+    let (all, mut place) = (ORIGINALS.get()?, first_place(table));
+    loop {
+        match all.get(place & (all.len() - 1))? {
+            original if original.address == table => return Some(original),
+            Original { address: 0, .. } => return None,
+            _ => place += 1,
+        }
+    }
+}
+
+/// # Safety
+///
+/// The task must be alive.
+#[inline(always)]
+unsafe fn original(task: Header) -> &'static Original {
+    // SAFETY: the caller's promise. Tokio reached us through this very word, and we are in no table that is not known.
+    unsafe { find(task.word(TABLE)).unwrap_unchecked() }
+}
+
+/// The task is alive until its own `poll` is called, and must not be touched after that.
+unsafe fn poll(task: Header) {
+    // SAFETY: Tokio keeps to `poll`'s terms. Each offset is one that the task's own table gives.
+    unsafe {
+        let original = original(task);
+        let (id, owner) = (task.word(original.id_offset.into()), task.word(OWNER));
+        if !SETTINGS.is_catching() {
+            LAST_PASSED_ON.set(id);
+            return (original.poll)(task);
+        }
+        if owner == 0 {
+            return run_job(task, original);
+        }
+        let spawned_at = (cfg!(tokio_unstable) && original.location_offset != 0)
+            .then(|| &*(task.word(original.location_offset.into()) as *const Location<'static>));
+        let describe = || runtime(owner, task.word(original.scheduler_offset.into()));
+        poll::run_task(Task { id, spawned_at }, owner, describe, || (original.poll)(task));
+    }
+}
+
+/// # Safety
+///
+/// As for `poll`.
+#[inline(never)]
+unsafe fn run_job(job: Header, original: &Original) {
+    // The closure comes after the id, any spawn location, and a word that says that it has not yet run.
+    let closure = original.id_offset.max(original.location_offset) + 16;
+    let mut key = [0; 8];
+    // SAFETY: those bytes are inside the job. They are copied through a pointer that the compiler cannot follow, since
+    // a small closure leaves some of them unwritten.
+    unsafe {
+        if closure + 8 <= original.len {
+            std::hint::black_box(
+                libc::memcpy as unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void,
+            )(key.as_mut_ptr().cast(), job.0.as_ptr().add(closure as usize).cast(), key.len());
+        }
+        poll::run_job(u64::from_ne_bytes(key), original.len, || (original.poll)(job));
+    }
+}
+
+unsafe fn dealloc(task: Header) {
+    // SAFETY: Tokio keeps to `dealloc`'s terms.
+    unsafe { (original(task).dealloc)(task) }
+}
+
+unsafe fn try_read_output(task: Header, output: *mut (), waker: &Waker) {
+    // SAFETY: Tokio keeps to `try_read_output`'s terms.
+    unsafe { (original(task).try_read_output)(task, output, waker) }
+}
+
+/// What the calling thread is to the runtime that owns a task.
+#[cold]
+fn runtime(number: u64, scheduler: u64) -> Runtime {
+    #[cfg(feature = "tokio")]
+    let workers = super::hooks::workers();
+    #[cfg(not(feature = "tokio"))]
+    let workers = None;
+    let is_worker = || poll::own_slot().is_some_and(|slot| is_worker_of(slot.job().key, scheduler));
+    match workers {
+        Some(workers @ 1..) => Runtime { number, scheduler, workers },
+        None if is_worker() => Runtime { number, scheduler, workers: 0 },
+        _ => Runtime { number, scheduler: 0, workers: 1 },
+    }
+}
