@@ -71,10 +71,9 @@ fn spin(length: Duration) {
 }
 
 /// A runtime with every driver, and this many workers. With 0, it is a current-thread runtime.
-pub fn instrumented(workers: usize) -> Result<Runtime> {
+pub fn new_runtime(workers: usize) -> Result<Runtime> {
     let mut builder = if workers == 0 { Builder::new_current_thread() } else { Builder::new_multi_thread() };
-    pollcatch::instrument(builder.worker_threads(workers.max(1)).enable_all());
-    Ok(builder.build()?)
+    Ok(builder.worker_threads(workers.max(1)).enable_all().build()?)
 }
 
 /// The CPU time of the `Catcher`'s and the library's threads, and how often they have slept.
@@ -195,4 +194,23 @@ pub fn wrk(url: &str, connections: u32, seconds: u64) -> Result<Load> {
         per_second: word("Requests/sec", 1).context("no rate")?.parse()?,
         p99_us: pollcatch_report::text::parse_duration(p99).map_err(anyhow::Error::msg)?.as_secs_f64() * 1e6,
     })
+}
+
+/// Keeps this thread, and whatever it starts, on one CPU.
+pub fn pin_to(cpu: usize) {
+    // SAFETY: a zeroed set is valid, and the call gets its size.
+    unsafe {
+        let mut set: libc::cpu_set_t = std::mem::zeroed();
+        libc::CPU_SET(cpu, &mut set);
+        libc::sched_setaffinity(0, size_of_val(&set), &set);
+    }
+}
+
+/// Sets async-profiler-agent's hooks, and records with that agent's defaults, without its uploader.
+#[cfg(feature = "peers")]
+pub fn start_agent(builder: &mut Builder, dir: &Path) -> Result<asprof::Recording> {
+    use async_profiler_agent::pollcatch as agent;
+    builder.on_before_task_poll(|_| agent::before_poll_hook()).on_after_task_poll(|_| agent::after_poll_hook());
+    let config = asprof::Config::new(dir.join("agent.jfr")).cpu(ms(100)).cpu_engine(asprof::CpuEngine::Auto).wall(ms(1000));
+    Ok(asprof::Profiler::load()?.start(&config.stack_walk(asprof::StackWalk::Dwarf).log_level(asprof::LogLevel::Error))?)
 }

@@ -1,7 +1,7 @@
 //! Any bytes, through each parser of payloads, side files, durations and symbols.
 #![no_main]
 
-use pollcatch_report::format::{CoverageV3, FuturePollV1, FutureV1, Names, PollV1, PollV2, PollV3, ProcessV1, Seen};
+use pollcatch_report::format::{CoverageV3, FuturePollV1, FutureV1, Names, PollV1, PollV2, PollV4, ProcessV1, Seen};
 use pollcatch_report::{Frame, SideFile, Stack, symbols, text};
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     FuturePollV1::decode(bytes).inspect(|poll| assert!(poll.encode().len() <= 2048));
     let mut names = Names::default();
     names.add(bytes);
-    let current = PollV3::decode(bytes).map(|record| {
+    let current = PollV4::decode(bytes).map(|record| {
         let mut poll = record.outline(bytes.len() as i64);
         record.fill(&mut poll, &mut names);
         poll

@@ -1,16 +1,17 @@
 //! The command line.
 
-use crate::commands::{check, diff, events, export, futures, longpolls, nativemem, report};
+use crate::commands::{check, diff, events, export, futures, longpolls, nativemem, report, tasks};
 use crate::sources::Inputs;
 use clap::{Parser, Subcommand};
 
 const ABOUT: &str = "\
-Names the lines that block a Tokio runtime, from JFR recordings.
+Names the lines at which Tokio tasks are slow or stuck.
 
 Examples:
   pollcatch-decoder report recordings/                      what to fix first
   pollcatch-decoder report app.jfr -o report.html           the same, as a page
   pollcatch-decoder report app.jfr --debug app.debug        the same, for a stripped program
+  pollcatch-decoder tasks app.jfr                           where every task waits
   pollcatch-decoder longpolls app.jfr 50ms                  each poll of 50 ms or more
   pollcatch-decoder diff before.jfr after.jfr               whether a fix worked
   pollcatch-decoder check app.jfr --max 20ms                a gate for CI
@@ -26,13 +27,15 @@ pub struct Cli {
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
-    /// Rank the causes of long polls by the time lost to each
+    /// Say what to fix first: long polls and waits, by the harm that each did
     Report(report::Arguments),
+    /// List where tasks were parked at the recording's end, or at --until
+    Tasks(tasks::Arguments),
     /// List each long poll with its stack
     Longpolls(longpolls::Arguments),
     /// Say which causes are new, gone, worse or better
     Diff(diff::Arguments),
-    /// Fail, with status 3, if any poll was too long
+    /// Fail, with status 3, if a poll or a wait was too long
     Check(check::Arguments),
     /// Write folded stacks, pprof or a Perfetto trace
     Export(export::Arguments),

@@ -2,19 +2,21 @@
 
 use asprof_jfr::Chunk;
 use clap::Args;
-use jiff::{Timestamp, civil::DateTime, tz::TimeZone};
+use jiff::civil::{DateTime, Time};
+use jiff::{Timestamp, tz::TimeZone};
 use pollcatch_report::Poll;
 use pollcatch_report::format::Seen;
+use pollcatch_report::text::parse_duration;
 use std::collections::BTreeSet;
 
 #[derive(Debug, Default, Args)]
 #[command(next_help_heading = "Filters")]
 pub struct Filter {
-    /// Only from this time on, in UTC unless it has an offset: 2026-12-25T06:00:00Z, "2026-12-25 06:00"
-    #[arg(long, alias = "from", value_name = "TIME", value_parser = parse_time)]
+    /// Only from this time on, in UTC unless it has an offset or a zone: "2026-12-25 06:00", or 5m for five minutes ago
+    #[arg(long, alias = "from", value_name = "TIME", value_parser = |text: &str| parse_time(text, Time::MIN))]
     since: Option<i64>,
-    /// Only up to this time
-    #[arg(long, alias = "to", value_name = "TIME", value_parser = parse_time)]
+    /// Only up to this time; a date alone includes that day
+    #[arg(long, alias = "to", value_name = "TIME", value_parser = |text: &str| parse_time(text, Time::MAX))]
     until: Option<i64>,
     /// Only this thread, by id or name; may be repeated
     #[arg(long, value_name = "THREAD")]
@@ -24,12 +26,27 @@ pub struct Filter {
     label: Vec<String>,
 }
 
-fn parse_time(text: &str) -> Result<i64, String> {
+/// A date alone stands for `of_day` on that day.
+fn parse_time(text: &str, of_day: Time) -> Result<i64, String> {
     let text = text.trim();
     let text = text.strip_suffix("UTC").or(text.strip_suffix("utc")).map_or(text, str::trim_end);
-    let in_utc = |_| text.parse::<DateTime>().and_then(|time| TimeZone::UTC.to_timestamp(time));
-    let time = text.parse::<Timestamp>().or_else(in_utc).ok().and_then(|time| time.as_nanosecond().try_into().ok());
-    time.ok_or_else(|| "write a date and time, such as 2026-12-25T06:00:00Z or \"2026-12-25 06:00\"".into())
+    let (moment, zone) = text.split_at(text.find('[').unwrap_or(text.len()));
+    let zone = match zone.trim_matches(['[', '!', ']']) {
+        "" => TimeZone::UTC,
+        name => TimeZone::get(name)
+            .map_err(|_| format!("this machine knows no time zone {name:?}; give an offset, such as +02:00"))?,
+    };
+    let ago = || Timestamp::now().checked_sub(parse_duration(moment.trim_end_matches("ago")).ok()?).ok();
+    let civil = || {
+        let time = moment.trim().parse::<DateTime>().ok()?;
+        zone.to_timestamp(if moment.trim().contains(['T', 't', ' ']) { time } else { time.date().to_datetime(of_day) })
+            .ok()
+    };
+    let time = moment.trim().parse::<Timestamp>().ok().or_else(civil).or_else(ago);
+    time.and_then(|time| time.as_nanosecond().try_into().ok()).ok_or_else(|| {
+        "write a date and time, such as 2026-12-25T06:00:00Z or \"2026-12-25 06:00\", or how long ago, such as 5m"
+            .into()
+    })
 }
 
 fn is_label(wanted: &str, label: Option<&str>) -> bool {
@@ -90,6 +107,11 @@ impl Filter {
 
     pub fn is_set(&self) -> bool {
         self.since.is_some() || self.until.is_some() || !self.thread.is_empty() || !self.label.is_empty()
+    }
+
+    /// A wait has no thread and no label.
+    pub fn keeps_waits(&self) -> bool {
+        self.thread.is_empty() && self.label.is_empty()
     }
 
     pub fn validate(&self) {

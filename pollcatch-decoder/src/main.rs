@@ -23,6 +23,7 @@ fn main() -> ExitCode {
     let done = |result: anyhow::Result<()>| result.map(|()| ExitCode::SUCCESS);
     let result = match Cli::parse().command {
         Command::Report(arguments) => done(commands::report::run(arguments)),
+        Command::Tasks(arguments) => done(commands::tasks::run(arguments)),
         Command::Longpolls(arguments) => done(commands::longpolls::run(arguments)),
         Command::Diff(arguments) => done(commands::diff::run(arguments)),
         Command::Check(arguments) => commands::check::run(arguments),

@@ -9,6 +9,7 @@ use asprof_jfr::Chunk;
 use pollcatch_report::format::Seen;
 use pollcatch_report::symbols::{self, DebugFiles};
 use pollcatch_report::text::Nanos;
+use pollcatch_report::waits::{Finding, Snapshot, Waits};
 use pollcatch_report::{Analysis, Coverage, Options, Poll, Source};
 use std::collections::BTreeSet;
 
@@ -21,6 +22,9 @@ const STRIPPED_FOR_GOOD: &str = "function names are missing, because the program
 pub struct Reading {
     pub coverage: Coverage,
     pub gaps: Gaps,
+    pub waits: Waits,
+    /// The findings among them, the worst first.
+    pub findings: Vec<Finding>,
     pub loose_samples: Vec<Poll>,
     /// How many polls the filters kept, and how many they dropped.
     pub kept: u64,
@@ -32,6 +36,9 @@ pub struct Reading {
     pub unmatched: Option<String>,
     min_ns: u64,
     is_filtered: bool,
+    keeps_waits: bool,
+    /// Whether an await has no names, so that its kind is not known.
+    has_unnamed_awaits: bool,
 }
 
 impl Reading {
@@ -40,6 +47,18 @@ impl Reading {
         inputs: &Inputs,
         filter: &Filter,
         options: Options,
+        also: impl FnMut((&Chunk<'_>, &Coverage)) -> Result<()>,
+        visit: impl FnMut(Poll),
+    ) -> Result<Reading> {
+        Reading::with_own(inputs, filter, options, &[], also, visit)
+    }
+
+    /// The same, where `own` names more crates whose awaits count as the program's.
+    pub fn with_own(
+        inputs: &Inputs,
+        filter: &Filter,
+        options: Options,
+        own: &[String],
         mut also: impl FnMut((&Chunk<'_>, &Coverage)) -> Result<()>,
         mut visit: impl FnMut(Poll),
     ) -> Result<Reading> {
@@ -47,7 +66,8 @@ impl Reading {
         let (min_ns, mut analysis, mut debug) =
             (options.min_ns, Analysis::new(options), DebugFiles::new(&inputs.debug));
         let (mut kept, mut left_out, mut stripped, mut met) = (0, 0, None, BTreeSet::new());
-        let mut select = |mut poll: Poll| {
+        let (mut waits, mut has_unnamed_awaits) = (Waits::new(own), false);
+        let mut select = |mut poll: Poll, debug: &mut DebugFiles| {
             let is_poll = u64::from(poll.source != Source::Busy);
             if filter.is_set() && met.len() < 1 << 16 {
                 met.extend(poll.label.iter().map(|label| Seen::Label(label.to_string())));
@@ -69,12 +89,20 @@ impl Reading {
         };
         let mut gaps = input::read(inputs, |chunk| {
             let added = analysis.add_chunk(chunk);
-            analysis.take_settled(&mut select);
+            let is_kept =
+                |snapshot: &Snapshot| filter.keeps_waits() && filter.keeps_time((snapshot.unix_ns, snapshot.unix_ns));
+            for mut snapshot in analysis.take_snapshots().into_iter().filter(is_kept) {
+                debug.name_stacks(snapshot.stacks_mut());
+                has_unnamed_awaits =
+                    has_unnamed_awaits || snapshot.stacks_mut().any(|stack| symbols::is_stripped(stack));
+                waits.add(snapshot);
+            }
+            analysis.take_settled(|poll| select(poll, &mut debug));
             also((chunk, analysis.coverage()))?;
             Ok(added?)
         })?;
         let mut findings = analysis.finish();
-        findings.polls.into_iter().chain(findings.busy).for_each(select);
+        findings.polls.into_iter().chain(findings.busy).for_each(|poll| select(poll, &mut debug));
         findings.loose_samples.retain(|sample| filter.keeps_poll(sample));
 
         let coverage = findings.coverage;
@@ -84,6 +112,14 @@ impl Reading {
         if let Some(problem) = unmatched.as_ref().filter(|_| knows_all) {
             bail!("{problem}");
         }
+        if let Some((start, end)) = coverage.period.filter(|&period| !filter.keeps_time(period)) {
+            bail!(
+                "none of the recording lies between --since and --until: it runs from {} to {} UTC",
+                output::date(start),
+                output::date(end)
+            );
+        }
+        let stripped = stripped.or(has_unnamed_awaits.then_some(STRIPPED));
         let mut warnings = [coverage.losses(), debug.problems()].concat();
         warnings.extend(stripped.map(String::from).into_iter().chain(unmatched.clone()));
         warnings.iter().for_each(|warning| output::say("warning", warning));
@@ -91,9 +127,15 @@ impl Reading {
 
         let least = (min_ns > coverage.threshold_ns.unwrap_or(0)).then(|| format!("of {} or more", Nanos(min_ns)));
         let parts: Vec<String> = least.into_iter().chain(filter.describe()).collect();
+        let period = coverage.period.map(|period| filter.clip(period));
+        let period_ns = period.map_or(0, |(start, end)| end.abs_diff(start)).min(coverage.recorded_ns);
         Ok(Reading {
+            findings: waits.findings(coverage.threshold_ns.unwrap_or(0), period_ns),
+            waits,
+            has_unnamed_awaits,
+            keeps_waits: filter.keeps_waits(),
             filter: (!parts.is_empty()).then(|| format!("Only polls {}.", parts.join(", "))),
-            period: coverage.period.map(|period| filter.clip(period)),
+            period,
             loose_samples: findings.loose_samples,
             is_filtered: filter.is_set(),
             coverage,
@@ -103,6 +145,18 @@ impl Reading {
             unmatched,
             min_ns,
         })
+    }
+
+    /// What to say if a wait that is a finding could have gone unseen.
+    pub fn no_awaits(&self) -> Option<String> {
+        let reason = match &self.coverage.no_awaits {
+            Some(reason) => reason,
+            None if !self.keeps_waits => "--thread and --label select polls only",
+            None if self.has_unnamed_awaits => "their stacks have no names: give the program's debug file with --debug",
+            None if self.waits.latest_unix_ns().is_none() => "the recording has no snapshot of the tasks in this time",
+            None => return None,
+        };
+        Some(format!("Awaits were not watched, because {reason}."))
     }
 
     /// What to say if there are none. It never claims that none were long unless polls were seen.

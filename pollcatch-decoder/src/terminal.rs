@@ -1,6 +1,6 @@
 //! Shows the model as text.
 
-use crate::model::{CauseJson, Change, Diff, Report};
+use crate::model::{Busy, CauseJson, Change, Diff, Item, Report};
 use anstyle::{AnsiColor, Style};
 use pollcatch_report::sum;
 use pollcatch_report::text::{Nanos, counted, printable};
@@ -27,38 +27,31 @@ fn section(out: &mut dyn Write, text: &[String]) -> io::Result<()> {
         .try_for_each(|(index, text)| if index == 0 { line(out, 0, HEADING, text) } else { line(out, 4, PLAIN, text) })
 }
 
-fn heading(cause: &CauseJson) -> String {
-    cause.place.as_ref().map_or(cause.title.clone(), |place| format!("{}  {place}", cause.title))
-}
-
 fn share(part: u64, whole: u64) -> f64 {
     part as f64 * 100.0 / whole.max(1) as f64
 }
 
 pub fn write_report(out: &mut dyn Write, report: &Report, top: usize) -> io::Result<()> {
     report.alerts.iter().try_for_each(|alert| line(out, 0, ALERT, alert))?;
+    for (index, text) in report.lead.iter().enumerate() {
+        if index == 0 { line(out, 0, CULPRIT, text) } else { line(out, 4, PLAIN, text) }?;
+    }
+    if !report.lead.is_empty() {
+        writeln!(out)?;
+    }
     report.header.iter().try_for_each(|text| line(out, 0, PLAIN, text))?;
     report.verdict.iter().try_for_each(|verdict| line(out, 0, HEADING, verdict))?;
     write_findings(out, report, top)?;
-    if let Some(busy) = &report.busy {
-        section(out, std::slice::from_ref(&busy.headline))?;
-        let total = sum(busy.places.iter().map(|place| place.total_ns));
-        for place in busy.places.iter().take(MAX_PLACES).filter(|place| place.total_ns >= total / 50) {
-            let text = format!(
-                "{:>3.0}% {}, by {}",
-                share(place.total_ns, total),
-                heading(place),
-                counted(place.samples, "sample")
-            );
-            line(out, 4, PLAIN, &text)?;
-        }
-        line(out, 4, PLAIN, &format!("fix: {}", busy.advice))?;
+    let parked = report.parked.iter().take(MAX_PLACES).map(|parked| parked.text[0].clone());
+    if !report.parked.is_empty() && report.waits.iter().any(|wait| wait.alarm) {
+        let headline = "Where most tasks were parked in the end; `tasks` lists them all:".to_string();
+        section(out, &[headline].into_iter().chain(parked).collect::<Vec<_>>())?;
     }
     if !report.excused_places.is_empty() {
         let place = |place: &CauseJson| {
             format!(
                 "{}: {} in {}, longest {}",
-                heading(place),
+                place.heading(),
                 Nanos(place.total_ns),
                 counted(place.count, "poll"),
                 Nanos(place.max_ns)
@@ -92,7 +85,7 @@ pub fn write_report(out: &mut dyn Write, report: &Report, top: usize) -> io::Res
     Ok(())
 }
 
-/// The stuck threads, the causes and the lack of CPU. Of the last two, the one that took more comes first.
+/// The stuck threads, and then the findings in their order.
 pub fn write_findings(out: &mut dyn Write, report: &Report, top: usize) -> io::Result<()> {
     if !report.stuck.is_empty() {
         section(out, &["Stuck when the recording ended:".into()])?;
@@ -102,22 +95,44 @@ pub fn write_findings(out: &mut dyn Write, report: &Report, top: usize) -> io::R
             })?;
         }
     }
-    let first_ns = report.causes.first().map_or(0, |cause| cause.total_ns);
-    let (before, after): (Vec<_>, Vec<_>) = report.lack_of_cpu.iter().partition(|lack| lack.total_ns > first_ns);
-    before.iter().try_for_each(|lack| section(out, &lack.text))?;
-    for (index, cause) in report.causes.iter().take(top).enumerate() {
+    for (index, item) in report.findings.iter().take(top).enumerate() {
         write!(out, "\n{HEADING}{:>2}.{HEADING:#}", index + 1)?;
-        write_cause(out, cause, report.total_ns)?;
+        match *item {
+            Item::Cause(index) => write_cause(out, &report.causes[index], report.total_ns)?,
+            Item::Wait(index) => {
+                let wait = &report.waits[index];
+                line(out, 1, if wait.alarm { CULPRIT } else { PLAIN }, &wait.headline)?;
+                wait.details.iter().try_for_each(|detail| line(out, 4, PLAIN, detail))?;
+                line(out, 4, PLAIN, &format!("fix: {}", wait.advice))?;
+            }
+            Item::Busy => report.busy.iter().try_for_each(|busy| write_busy(out, busy))?,
+            Item::LackOfCpu => {
+                for (index, text) in report.lack_of_cpu.iter().flat_map(|lack| lack.text.iter().enumerate()) {
+                    if index == 0 { line(out, 1, HEADING, text) } else { line(out, 4, PLAIN, text) }?;
+                }
+            }
+        }
     }
-    if let Some(rest @ [_, ..]) = report.causes.get(top..) {
-        let time = Nanos(sum(rest.iter().map(|cause| cause.total_ns)));
-        writeln!(out, "\n{} took {time}; pass --top to see more.", counted(rest.len() as u64, "other cause"))?;
+    match report.findings.len().saturating_sub(top) {
+        0 => Ok(()),
+        rest => writeln!(out, "\n{} not shown; pass --top to see more.", counted(rest as u64, "other finding")),
     }
-    after.iter().try_for_each(|lack| section(out, &lack.text))
+}
+
+fn write_busy(out: &mut dyn Write, busy: &Busy) -> io::Result<()> {
+    line(out, 1, HEADING, &busy.headline)?;
+    let total = sum(busy.places.iter().map(|place| place.total_ns));
+    for place in busy.places.iter().take(MAX_PLACES).filter(|place| place.total_ns >= total / 50) {
+        let samples = counted(place.samples, "sample");
+        line(out, 4, PLAIN, &format!("{:>3.0}% {}, by {samples}", share(place.total_ns, total), place.heading()))?;
+        let call = place.folded_stack.last().filter(|call| call.starts_with("while in") && place.total_ns >= total / 4);
+        call.iter().try_for_each(|call| line(out, 9, PLAIN, call))?;
+    }
+    line(out, 4, PLAIN, &format!("fix: {}", busy.advice))
 }
 
 fn write_cause(out: &mut dyn Write, cause: &CauseJson, total_ns: u64) -> io::Result<()> {
-    line(out, 1, CULPRIT, &heading(cause))?;
+    line(out, 1, CULPRIT, &cause.heading())?;
     cause.source.iter().try_for_each(|source| line(out, 4, DIM, &format!("| {source}")))?;
     let [time, p50, p99, max] = [cause.total_ns, cause.p50_ns, cause.p99_ns, cause.max_ns].map(Nanos);
     let (at_least, polls) = (if cause.unfinished > 0 { "at least " } else { "" }, counted(cause.count, "poll"));
@@ -127,11 +142,14 @@ fn write_cause(out: &mut dyn Write, cause: &CauseJson, total_ns: u64) -> io::Res
         share(cause.total_ns, total_ns),
         cause.state
     )?;
-    if cause.unfinished == cause.count {
-        writeln!(out)?
-    } else {
-        writeln!(out, "; p50 {p50}, p99 {p99}, longest {at_least}{max}")?
-    }
+    // A poll also holds time that is not this cause's: another's, an excuse, or a lack of CPU.
+    let (longest_poll, is_whole) =
+        (Nanos(cause.longest_poll_ns), Nanos(cause.longest_poll_ns).to_string() == max.to_string());
+    match () {
+        () if cause.unfinished > 0 => writeln!(out, "; longest poll at least {longest_poll}"),
+        () if is_whole => writeln!(out, "; p50 {p50}, p99 {p99}, longest {max}"),
+        () => writeln!(out, "; its share of a poll: p50 {p50}, p99 {p99}, most {max}; longest poll {longest_poll}"),
+    }?;
     cause.details.iter().try_for_each(|detail| line(out, 4, PLAIN, detail))?;
     let mut stack = cause.folded_stack.clone();
     if stack.len() > MAX_STACK_LINES {
@@ -144,10 +162,11 @@ fn write_cause(out: &mut dyn Write, cause: &CauseJson, total_ns: u64) -> io::Res
 
 pub fn write_diff(out: &mut dyn Write, diff: &Diff) -> io::Result<()> {
     diff.alerts.iter().try_for_each(|alert| line(out, 0, ALERT, alert))?;
+    diff.header.iter().try_for_each(|text| line(out, 0, PLAIN, text))?;
     line(out, 0, HEADING, &diff.verdict)?;
-    for cause in &diff.causes {
+    for cause in diff.causes.iter().chain(&diff.waits) {
         let style = match cause.change {
-            Change::New | Change::Worse => CULPRIT,
+            Change::New | Change::Worse | Change::Moved => CULPRIT,
             Change::Gone | Change::Better => AnsiColor::Green.on_default().bold(),
             Change::Same => DIM,
         };
@@ -155,8 +174,8 @@ pub fn write_diff(out: &mut dyn Write, diff: &Diff) -> io::Result<()> {
         line(out, 1, PLAIN, format!("{}  {}", cause.title, cause.place.as_deref().unwrap_or_default()).trim_end())?;
         let [old, new] =
             [&cause.old, &cause.new].map(|figures| figures.as_ref().map_or("none".into(), ToString::to_string));
-        let too_few = if cause.undecided { "; too little to tell" } else { "" };
-        line(out, 7, PLAIN, &format!("was {old}; now {new}{too_few}"))?;
+        let note = cause.note.as_ref().map(|note| format!("; {note}"));
+        line(out, 7, PLAIN, &format!("was {old}; now {new}{}", note.unwrap_or_default()))?;
     }
     Ok(())
 }

@@ -31,6 +31,7 @@ pub fn main(arguments: proc_macro::TokenStream, item: proc_macro::TokenStream) -
 /// It takes Tokio's arguments, and:
 ///
 /// - `threshold = "50ms"`: the length from which a poll fails the test. The default is 10 ms.
+/// - `timeout = "5s"`: fails a test that has not ended by then, with the line at which each of its tasks waits.
 /// - `allow = ["load_fixture", "my_crate::setup"]`: functions or modules whose time does not count. Without debug
 ///   information, a function that is inlined has no frame to match.
 ///
@@ -59,6 +60,7 @@ struct Arguments {
     name: Option<LitStr>,
     tokio: Option<syn::Path>,
     threshold: Option<LitStr>,
+    timeout: Option<LitStr>,
     file: Option<LitStr>,
     allow: Vec<Expr>,
 }
@@ -69,6 +71,7 @@ impl Arguments {
         if self.seen.contains(&key) {
             return Err(meta.error(format!("`{key}` is given twice")));
         }
+        let unquoted = |error: Error| Error::new(error.span(), format!("write the {key} in quotes, such as \"10ms\""));
         match key.as_str() {
             "flavor" => self.flavor = Some(meta.value()?.parse()?),
             "worker_threads" => self.worker_threads = Some(meta.value()?.parse()?),
@@ -76,18 +79,15 @@ impl Arguments {
             "unhandled_panic" => self.unhandled_panic = Some(meta.value()?.parse()?),
             "name" => self.name = Some(meta.value()?.parse()?),
             "crate" => self.tokio = Some(meta.value()?.parse::<LitStr>()?.parse()?),
-            "threshold" => {
-                let unquoted =
-                    |error: Error| Error::new(error.span(), "write the threshold in quotes, such as \"10ms\"");
-                self.threshold = Some(meta.value()?.parse().map_err(unquoted)?);
-            }
+            "threshold" => self.threshold = Some(meta.value()?.parse().map_err(unquoted)?),
+            "timeout" if is_test => self.timeout = Some(meta.value()?.parse().map_err(unquoted)?),
             "file" if !is_test => self.file = Some(meta.value()?.parse()?),
             "allow" if is_test => match meta.value()?.parse()? {
                 Expr::Array(names) => self.allow.extend(names.elems),
                 name => self.allow.push(name),
             },
             _ => {
-                let own = if is_test { "allow" } else { "file" };
+                let own = if is_test { "allow, timeout" } else { "file" };
                 let known = "flavor, worker_threads, start_paused, unhandled_panic, name, crate, threshold";
                 return Err(meta.error(format!("unknown argument; choose from {known}, {own}")));
             }
@@ -166,9 +166,10 @@ fn expand(tokens: TokenStream, item: TokenStream, is_test: bool) -> Result<Token
         attrs.iter().partition(|attribute| matches!(attribute.style, syn::AttrStyle::Outer));
     let statements = &block.stmts;
     let (attribute, call) = if is_test {
+        let timeout = option(arguments.timeout.as_ref());
         (
             quote!(#[::core::prelude::v1::test]),
-            quote!(run_test(#builder, #name, #threshold, &[#(#allow),*], root, #block_on)),
+            quote!(run_test(#builder, #name, #threshold, #timeout, &[#(#allow),*], root, #block_on)),
         )
     } else {
         let file = option(arguments.file.as_ref());

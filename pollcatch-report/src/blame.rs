@@ -1,9 +1,10 @@
 //! The one place that says whether a poll is at fault, for how long, and in which stacks.
 
-use crate::poll::{Poll, PollSample, Source, scale, sum};
+use crate::poll::{Poll, PollSample, Source};
 use crate::stack::Stack;
 use crate::symbols;
 use crate::tally::Tally;
+use crate::{scale, sum};
 
 /// Why a poll was long.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -15,9 +15,10 @@ mod stack;
 pub mod symbols;
 mod tally;
 pub mod text;
+pub mod waits;
 
 pub use blame::{Blame, Verdict, blame};
 pub use join::{Analysis, Coverage, Findings, FutureRow, FutureTable, Options, SideFile};
-pub use poll::{Activity, Holder, Poll, PollSample, Shortage, Source, Span, Wait, WaitKind, scale, sum};
+pub use poll::{Activity, Holder, Poll, PollSample, Shortage, Source, Span, Victim, Wait, WaitKind};
 pub use stack::{Address, Frame, Function, Module, Stack};
-pub use tally::{Lengths, Percentiles, Tally};
+pub use tally::{Lengths, Percentiles, Tally, scale, sum};

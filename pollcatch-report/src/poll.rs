@@ -1,7 +1,7 @@
 //! A long poll: the one shape that it has in the `Catcher`, in live reports and in the decoder.
 
 use crate::stack::Stack;
-use crate::tally::Tally;
+use crate::tally::{Tally, sum};
 use asprof_jfr::ThreadState;
 use std::fmt;
 use std::sync::Arc;
@@ -188,6 +188,18 @@ pub struct PollSample {
     pub allowed: bool,
 }
 
+/// Tasks that were ready to run during a long poll, and had to wait for a worker.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Victim {
+    /// The await that they had been woken from.
+    pub stack: Stack,
+    pub label: Option<Arc<str>>,
+    pub tasks: u64,
+    /// The part of their delays that this poll is charged with, and the most that one of them waited during it.
+    pub total_ns: u64,
+    pub max_ns: u64,
+}
+
 /// One outermost poll.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Poll {
@@ -239,11 +251,25 @@ pub struct Poll {
     pub sought_holders: bool,
     /// The likeliest first.
     pub holders: Vec<Holder>,
+    /// The tasks that it delayed, the worst first.
+    pub victims: Vec<Victim>,
+    /// For how much of it no thread polled the runtime's sockets and timers, while the other workers slept.
+    pub driver_unpolled_ns: u64,
     /// In order of time.
     pub samples: Vec<PollSample>,
 }
 
 impl Poll {
+    /// A record keeps this many kinds of victim. Its writer sums up the rest in the last.
+    pub const MAX_VICTIMS: usize = 6;
+
+    /// What to say of this much time in which the I/O driver went unpolled.
+    pub fn explain_driver(nanos: u64) -> Option<String> {
+        let frozen =
+            "no thread polled sockets or timers, so the whole runtime stood still while its other workers slept";
+        (nanos > 0).then(|| format!("for {} {frozen}", crate::text::Nanos(nanos)))
+    }
+
     /// Its end, or how far it had got.
     pub fn end_unix_ns(&self) -> i64 {
         self.start_unix_ns.saturating_add_unsigned(self.duration_ns)
@@ -281,14 +307,4 @@ impl Poll {
             self.activity = if sleeping >= running { Activity::Blocked } else { Activity::OnCpu };
         }
     }
-}
-
-/// A sum that a hostile file cannot overflow.
-pub fn sum(amounts: impl IntoIterator<Item = u64>) -> u64 {
-    amounts.into_iter().fold(0, u64::saturating_add)
-}
-
-/// `amount`, times `part` over `whole`.
-pub fn scale(amount: u64, part: u64, whole: u64) -> u64 {
-    (u128::from(amount) * u128::from(part) / u128::from(whole.max(1))).try_into().unwrap_or(u64::MAX)
 }

@@ -1,6 +1,5 @@
 //! Sums and spreads, in bounded memory.
 
-use crate::poll::sum;
 use foldhash::HashMap;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -8,6 +7,16 @@ use std::hash::Hash;
 
 const MAX_KEYS: usize = 512;
 const MAX_EXACT_LENGTHS: usize = 4096;
+
+/// A sum that a hostile file cannot overflow.
+pub fn sum(amounts: impl IntoIterator<Item = u64>) -> u64 {
+    amounts.into_iter().fold(0, u64::saturating_add)
+}
+
+/// `amount`, times `part` over `whole`.
+pub fn scale(amount: u64, part: u64, whole: u64) -> u64 {
+    (u128::from(amount) * u128::from(part) / u128::from(whole.max(1))).try_into().unwrap_or(u64::MAX)
+}
 
 /// Amounts by key. Past 512 keys, the lighter half is forgotten.
 #[derive(Clone, Debug)]
@@ -77,9 +86,26 @@ fn coarse(value: u64) -> u64 {
 
 impl Lengths {
     pub fn add(&mut self, value: u64) {
-        (self.count, self.total, self.max) = (self.count + 1, sum([self.total, value]), self.max.max(value));
-        self.squares += (value as f64).powi(2);
-        *self.counts.entry(if self.is_coarse { coarse(value) } else { value }).or_default() += 1;
+        self.add_many(value, 1);
+    }
+
+    pub fn absorb(&mut self, other: &Lengths) {
+        other.counts.iter().for_each(|(&value, &count)| self.add_many(value, count));
+        self.max = self.max.max(other.max);
+    }
+
+    /// The sum of those that are this long or longer.
+    pub fn total_from(&self, least: u64) -> u64 {
+        sum(self.counts.range(least..).map(|(value, &count)| value.saturating_mul(count)))
+    }
+
+    pub fn add_many(&mut self, value: u64, count: u64) {
+        // No file may make the sums of the counts overflow.
+        let count = count.min((u64::MAX / 100).saturating_sub(self.count));
+        (self.count, self.max) = (self.count + count, self.max.max(value));
+        self.total = sum([self.total, value.saturating_mul(count)]);
+        self.squares += (value as f64).powi(2) * count as f64;
+        *self.counts.entry(if self.is_coarse { coarse(value) } else { value }).or_default() += count;
         if !self.is_coarse && self.counts.len() > MAX_EXACT_LENGTHS {
             self.is_coarse = true;
             for (value, count) in std::mem::take(&mut self.counts) {

@@ -51,6 +51,12 @@ pub fn short_path(location: &str) -> &str {
     below("/registry/src/").or(below("/rustc/")).unwrap_or(location)
 }
 
+/// An id that is the same in every release. It is FNV-1a, since ids are kept, and a library's hash may change.
+pub fn stable_id(bytes: impl IntoIterator<Item = u8>) -> String {
+    let step = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    format!("{:012x}", bytes.into_iter().fold(0xcbf2_9ce4_8422_2325, step) >> 16)
+}
+
 /// "1 poll", "2 polls".
 pub fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })

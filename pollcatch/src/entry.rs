@@ -1,5 +1,6 @@
 //! What `#[pollcatch::main]` runs.
 
+use crate::awaits::Root;
 use crate::catcher::{DEFAULT_THRESHOLD, check_threshold};
 use crate::environment::{switch, variable};
 use crate::poll::Kind;
@@ -7,6 +8,7 @@ use crate::warn::warn;
 use crate::{CatchPolls, Catcher, lock};
 use pollcatch_report::text::parse_duration;
 use std::path::PathBuf;
+use std::pin::{Pin, pin};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 use tokio::runtime::Builder;
@@ -70,12 +72,20 @@ pub fn run_main<F: Future>(
     threshold: Option<&str>,
     file: Option<&str>,
     root: F,
-    run: impl FnOnce(Builder, CatchPolls<F>) -> F::Output,
+    run: impl FnOnce(Builder, Pin<&mut dyn Future<Output = F::Output>>) -> F::Output,
 ) -> F::Output {
     let is_on = switch("POLLCATCH", true);
-    let _running = is_on.then(|| Running::join(threshold, file));
+    let running = is_on.then(|| Running::join(threshold, file)).flatten();
     if is_on {
         crate::instrument(&mut builder);
     }
-    run(builder, CatchPolls::new(root, Kind::Root, "main", None))
+    let root = async {
+        let output = CatchPolls::new(Root::new(root), Kind::Root, "main", None).await;
+        running
+            .iter()
+            .filter(|running| Arc::strong_count(running) == 1)
+            .for_each(|running| running.catcher.note_parting());
+        output
+    };
+    run(builder, pin!(root))
 }

@@ -30,6 +30,17 @@ impl Label {
     }
 }
 
+/// A published label in 16 bits. 0 is none.
+#[inline(always)]
+pub(crate) fn number(published: &'static &'static str) -> u16 {
+    let index = std::ptr::from_ref(published).addr().wrapping_sub(TABLE.as_ptr().addr()) / size_of_val(&TABLE[0]);
+    if index < TABLE.len() { index as u16 + 1 } else { 0 }
+}
+
+pub(crate) fn by_number(number: u16) -> Option<&'static str> {
+    TABLE.get(usize::from(number).checked_sub(1)?)?.get().copied()
+}
+
 /// The labels used so far, and whether there were more.
 pub(crate) fn all() -> (impl Iterator<Item = &'static str>, bool) {
     (TABLE.iter().filter_map(|entry| entry.get().copied()), OVERFLOWED.load(Relaxed))

@@ -1,4 +1,4 @@
-//! Finds what blocks a Tokio runtime: which polls ran long, for how long, and in which function.
+//! Finds why a Tokio task is slow or stuck: the line that it ran, the line that it awaited, or what it queued behind.
 //!
 //! ```no_run
 //! # #[cfg(not(feature = "tokio"))] fn main() {}
@@ -15,6 +15,7 @@
 //! | to | use |
 //! |---|---|
 //! | record every long poll, and hear of it live | [`Catcher`] |
+//! | see where every task waits | [`tasks()`] |
 //! | cover or label a future, on any executor | [`FutureExt::catch_polls`] |
 //! | fail a test that blocks | `#[pollcatch::test]` |
 //! | excuse a known call | [`allow_blocking`] |
@@ -38,12 +39,15 @@
 #![deny(unsafe_code)]
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
+mod awaits;
 mod bucket;
 #[allow(unsafe_code)]
 mod capture;
 mod catcher;
 #[allow(unsafe_code)]
 mod clock;
+#[cfg(feature = "tokio")]
+mod deadline;
 #[cfg(feature = "tokio")]
 mod entry;
 mod environment;
@@ -65,7 +69,7 @@ mod warn;
 mod wrap;
 
 pub use asprof::{self, Error, ErrorKind};
-pub use catcher::{Catcher, CatcherBuilder, Counters, LongPoll, counters};
+pub use catcher::{Catcher, CatcherBuilder, Counters, LongPoll, Tasks, WaitFinding, counters, tasks};
 pub use labels::intern_label;
 #[cfg(feature = "upload")]
 pub use object_store;

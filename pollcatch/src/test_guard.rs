@@ -1,14 +1,18 @@
 //! What `#[pollcatch::test]` runs. The tests of a process share one `Catcher`, and each owns its threads' polls.
 
-use crate::catcher::{DEFAULT_THRESHOLD, Sink};
+use crate::awaits::Root;
+use crate::catcher::{DEFAULT_THRESHOLD, Sink, tasks_of};
+use crate::deadline::Deadline;
 use crate::entry::parse_threshold;
-use crate::poll::Kind;
+use crate::poll::{Kind, slots};
 use crate::{CatchPolls, Catcher, LongPoll, lock, os};
 use pollcatch_report::causes::Places;
-use pollcatch_report::text::Nanos;
+use pollcatch_report::text::{Nanos, parse_duration};
 use pollcatch_report::{Verdict, blame};
 use std::collections::BTreeMap;
 use std::error::Error;
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
@@ -59,6 +63,21 @@ fn adopt_thread(number: u64) {
     lock(&TESTS).get_mut(&number).into_iter().for_each(|test| test.threads.push(os::Thread::current().id.into()));
 }
 
+/// What to say of a test that has run out of time: where its tasks wait, and any poll that has not ended.
+fn hang(number: u64, timeout: Duration) -> String {
+    lock(&CATCHER).iter().for_each(|(catcher, _)| _ = catcher.flush());
+    let Some((name, threads, polls)) =
+        lock(&TESTS).get(&number).map(|test| (test.name, test.threads.clone(), test.polls.clone()))
+    else {
+        return String::new();
+    };
+    let slots = slots::all().into_iter().filter(|slot| threads.contains(&slot.thread_id.load(Relaxed).into()));
+    let runtimes: Vec<u64> = slots.map(|slot| slot.runtime().number).chain([0]).collect();
+    let tasks = tasks_of(|runtime| runtimes.contains(&runtime));
+    let polls: String = polls.iter().filter(|poll| !poll.is_finished()).map(|poll| format!("\n\n{poll}")).collect();
+    format!("the test {name} did not end within {}. {tasks}{polls}", Nanos(timeout.as_nanos() as u64))
+}
+
 fn least_threshold() -> Option<Duration> {
     lock(&TESTS).values().map(|test| test.threshold).min()
 }
@@ -78,6 +97,7 @@ impl Guard {
             None => {
                 let folder = tempfile::Builder::new().prefix("pollcatch-test-").tempdir()?;
                 let mut builder = Catcher::builder(folder.path().join("test.jfr")).reports_per_second(0);
+                builder.takes_snapshots = false;
                 builder.sinks.push(Box::new(Judge::default()));
                 shared.insert((builder.start()?, folder))
             }
@@ -119,11 +139,16 @@ pub fn run_test<F: Future>(
     mut builder: Builder,
     name: &'static str,
     threshold: Option<&str>,
+    timeout: Option<&str>,
     allowed: &'static [&'static str],
     body: F,
-    run: impl FnOnce(Builder, CatchPolls<F>) -> F::Output,
+    run: impl FnOnce(Builder, Pin<&mut dyn Future<Output = F::Output>>) -> F::Output,
 ) -> F::Output {
-    let body = CatchPolls::new(body, Kind::Root, name, None);
+    let mut body = pin!(CatchPolls::new(Root::new(body), Kind::Root, name, None));
+    let timeout = match timeout.map(parse_duration).transpose() {
+        Ok(timeout) => timeout,
+        Err(error) => panic!("#[pollcatch::test] has a bad timeout: {error}"),
+    };
     let threshold = match threshold.map_or(Ok(DEFAULT_THRESHOLD), parse_threshold) {
         Ok(threshold) => threshold,
         Err(error) => panic!("#[pollcatch::test] has a bad threshold: {error}"),
@@ -146,7 +171,13 @@ pub fn run_test<F: Future>(
     let number = guard.number;
     crate::instrument(builder.on_thread_start(move || adopt_thread(number)));
     // Dropping the runtime waits for the polls that are still running, so those are judged too.
-    let output = run(builder, body);
+    let deadline = timeout.map(|timeout| Deadline::start(timeout, move || hang(number, timeout)));
+    let guarded = poll_fn(|context| {
+        deadline.iter().for_each(|deadline| deadline.check(context.waker()));
+        body.as_mut().poll(context)
+    });
+    let output = run(builder, pin!(guarded));
+    drop(deadline);
 
     let Some((test, flushed)) = guard.leave() else { return output };
     let blamed: String = test.polls.iter().map(|poll| format!("\n{poll}")).collect();

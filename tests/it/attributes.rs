@@ -161,7 +161,7 @@ fn tasks_that_take_short_turns_pass_on_a_crowded_core_and_long_polls_back_to_bac
 fn guarded(threshold: &str, body: impl Future<Output = ()>) -> Result<(), String> {
     let builder = tokio::runtime::Builder::new_multi_thread();
     let run = || {
-        pollcatch::__private::run_test(builder, "guarded", Some(threshold), &[], body, |mut builder, root| {
+        pollcatch::__private::run_test(builder, "guarded", Some(threshold), None, &[], body, |mut builder, root| {
             builder.build().unwrap().block_on(root)
         })
     };

@@ -1,7 +1,7 @@
 //! What a `Catcher` costs a service that is idle, one that is healthy, and one with five long polls a second.
 
 use anyhow::Result;
-use benchmarks::{bytes_in, instrumented, ms, our_usage, planted_sleep};
+use benchmarks::{bytes_in, new_runtime, ms, our_usage, planted_sleep};
 use std::time::{Duration, Instant};
 
 /// Prints our threads' use of the machine over this time.
@@ -43,7 +43,7 @@ fn main() -> Result<()> {
     let without = percent_interrupted();
     let catcher = pollcatch::Catcher::builder(dir.path().join("healthy.jfr")).start()?;
     println!("samples     {:.2}% of a running thread's time", percent_interrupted() - without);
-    let runtime = instrumented(2)?;
+    let runtime = new_runtime(2)?;
     std::thread::sleep(ms(3000));
     watch("idle", 10)?;
 

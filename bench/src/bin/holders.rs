@@ -1,7 +1,7 @@
 //! How often a lock's true holder is named, among eight idle threads and a busy one, for each kind of lock.
 
 use anyhow::Result;
-use benchmarks::{instrumented, ms, planted_sleep, planted_spin};
+use benchmarks::{new_runtime, ms, planted_sleep, planted_spin};
 use std::sync::{Arc, Mutex, RwLock, mpsc};
 
 const WAITS: usize = 50;
@@ -33,7 +33,7 @@ fn main() -> Result<()> {
     for (name, locker) in lockers() {
         for (how, hold) in [("sleeps", planted_sleep as fn(_)), ("computes", planted_spin)] {
             let dir = tempfile::tempdir()?;
-            let (catcher, runtime) = (pollcatch::Catcher::builder(dir.path().join("a.jfr")).start()?, instrumented(1)?);
+            let (catcher, runtime) = (pollcatch::Catcher::builder(dir.path().join("a.jfr")).start()?, new_runtime(1)?);
             let ((has_it, held), its) = (mpsc::channel(), Arc::clone(&locker));
             let holder = std::thread::Builder::new().name("holder".into()).spawn(move || {
                 for _ in 0..WAITS {

@@ -2,9 +2,8 @@
 
 use anyhow::{Context, Result, ensure};
 use async_profiler_agent::pollcatch as agent;
-use benchmarks::{ms, race, time, yields};
+use benchmarks::{ms, race, time};
 use std::hint::black_box;
-use tokio::runtime::Builder;
 use tracing_subscriber::prelude::*;
 
 const CALLS: u32 = 200_000;
@@ -31,18 +30,6 @@ fn pair(before: fn(), after: fn()) -> f64 {
         before();
         after();
     })
-}
-
-/// Times a `yield_now` on a runtime of its own, with one worker.
-fn yielder(set_hooks: fn(&mut Builder)) -> Result<impl FnMut() -> f64> {
-    let mut builder = Builder::new_multi_thread();
-    set_hooks(builder.worker_threads(1));
-    let runtime = builder.build()?;
-    Ok(move || runtime.block_on(runtime.spawn(yields(CALLS / 10))).expect("the task does not panic"))
-}
-
-fn set_agents_hooks(builder: &mut Builder) {
-    builder.on_before_task_poll(|_| agent::before_poll_hook()).on_after_task_poll(|_| agent::after_poll_hook());
 }
 
 fn main() -> Result<()> {
@@ -83,12 +70,6 @@ fn main() -> Result<()> {
     println!("two counter reads      {two_reads:6.1} ns");
     println!("our hooks, Catcher on  {caught:6.1} ns   {:+.1} ns", caught - two_reads);
     ensure!(catcher.counters().polls == u64::from(CALLS) * ROUNDS as u64);
-
-    let [bare, ours, theirs] = race(
-        5 * ROUNDS,
-        [&mut yielder(|_| {})?, &mut yielder(pollcatch::instrument)?, &mut yielder(set_agents_hooks)?],
-    );
-    println!("a task's poll          {bare:6.1} ns   ours adds {:.1}, the agent {:.1}", ours - bare, theirs - bare);
 
     let enter = |subscriber: &tracing::Dispatch| {
         tracing::dispatcher::with_default(subscriber, || {

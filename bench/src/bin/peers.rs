@@ -1,16 +1,18 @@
-//! Side by side: no profiler, a `Catcher` without and with hooks, async-profiler-agent's hooks, and dial9. Each job gets a fresh process.
+//! Side by side: no profiler, pollcatch, async-profiler-agent's hooks, dial9 and console-subscriber.
+//!
+//! Each job gets a fresh process. console-subscriber needs a build of its own, since it has Tokio trace everything.
 
-use anyhow::{Result, bail, ensure};
-use async_profiler_agent::pollcatch as agent;
-use benchmarks::{PLANTED_LINES, Server, median, ms, planted_spin, sits_at, sits_in, this_program, wrk, yields};
+use anyhow::{Context, Result, bail, ensure};
+use benchmarks::{PLANTED_LINES, Server, median, ms, pin_to, planted_spin, sits_at, sits_in, this_program, wrk, yields};
 use dial9::analysis::{TraceReader, analysis_events::Dial9Event};
 use dial9::{Dial9HandleTokioExt, RecorderPerfExt, TokioAttachOptions};
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::path::Path;
+use std::process::Command;
 use tokio::runtime::{Builder, Runtime};
 
-const TOOLS: [&str; 5] = ["none", "no-flag", "pollcatch", "agent", "dial9"];
+const TOOLS: [&str; 5] = ["none", "pollcatch", "agent", "dial9", "console"];
 const PLANTED: usize = 200;
 const LOAD_SECONDS: u64 = 2;
 
@@ -26,28 +28,18 @@ fn under(tool: &str, dir: &Path, with_io: bool, job: impl FnOnce(Runtime) -> Res
         "none" => job(builder.build()?)?,
         "pollcatch" => {
             let catcher = pollcatch::Catcher::builder(dir.join("ours.jfr")).start()?;
-            pollcatch::instrument(&mut builder);
             job(builder.build()?)?;
-            catcher.stop()?;
-        }
-        // Without the flag, a task's poll runs none of our code. The same is true of a runtime that is only watched.
-        "no-flag" => {
-            let (catcher, runtime) = (pollcatch::Catcher::builder(dir.join("ours.jfr")).start()?, builder.build()?);
-            pollcatch::watch(runtime.handle());
-            job(runtime)?;
             catcher.stop()?;
         }
         "agent" => {
-            // The agent's own defaults, without its uploader.
-            let config = asprof::Config::new(dir.join("agent.jfr"))
-                .cpu(ms(100))
-                .cpu_engine(asprof::CpuEngine::Auto)
-                .wall(ms(1000));
-            let recording = asprof::Profiler::load()?
-                .start(&config.stack_walk(asprof::StackWalk::Dwarf).log_level(asprof::LogLevel::Error))?;
-            builder.on_before_task_poll(|_| agent::before_poll_hook()).on_after_task_poll(|_| agent::after_poll_hook());
+            let recording = benchmarks::start_agent(&mut builder, dir)?;
             job(builder.build()?)?;
             recording.stop()?;
+        }
+        #[cfg(feature = "console")]
+        "console" => {
+            console_subscriber::ConsoleLayer::builder().server_addr(([127, 0, 0, 1], 0)).init();
+            job(builder.build()?)?;
         }
         "dial9" => {
             let writer = dial9::DiskBuffer::builder().base_path(dir).max_total_size(4 << 30).build()?;
@@ -157,16 +149,6 @@ fn found(tool: &str, dir: &Path) -> Result<[[usize; 2]; 2]> {
     Ok(functions.map(|(function, line)| [count(function, None), count(function, Some(line))]))
 }
 
-/// Keeps this thread, and whatever it starts, on one CPU.
-fn pin_to(cpu: usize) {
-    // SAFETY: a zeroed set is valid, and the call gets its size.
-    unsafe {
-        let mut set: libc::cpu_set_t = std::mem::zeroed();
-        libc::CPU_SET(cpu, &mut set);
-        libc::sched_setaffinity(0, size_of_val(&set), &set);
-    }
-}
-
 fn run_job(tool: &str, job: &str) -> Result<()> {
     let dir = tempfile::tempdir()?;
     match job {
@@ -194,8 +176,10 @@ fn main() -> Result<()> {
         _ => 21,
     };
     let library = tempfile::tempdir()?;
+    let console = std::env::var_os("CONSOLE_PEERS").context("set CONSOLE_PEERS to this program, built with the feature `console`")?;
+    let program = |tool: &str| if tool == "console" { Ok(Command::new(&console)) } else { this_program(library.path()) };
     let output = |tool: &str, job: &str| -> Result<String> {
-        let output = this_program(library.path())?.args([tool, job]).stderr(std::process::Stdio::inherit()).output()?;
+        let output = program(tool)?.args([tool, job]).stderr(std::process::Stdio::inherit()).output()?;
         ensure!(output.status.success(), "{tool} failed at {job}");
         Ok(String::from_utf8(output.stdout)?.trim().into())
     };
@@ -204,7 +188,7 @@ fn main() -> Result<()> {
     for round in 0..rounds {
         for index in (0..TOOLS.len()).map(|turn| (turn + round) % TOOLS.len()) {
             let nanos = output(TOOLS[index], "yield")?.parse()?;
-            let server = Server::start(this_program(library.path())?.args([TOOLS[index], "serve"]))?;
+            let server = Server::start(program(TOOLS[index])?.args([TOOLS[index], "serve"]))?;
             let url = format!("{}/health", server.url);
             let load = std::thread::spawn(move || {
                 pin_to(1);

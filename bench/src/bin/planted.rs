@@ -1,11 +1,9 @@
 //! Plants long polls among millions of short ones, and checks each against the program's own clock.
 //!
-//! The argument is the threshold in milliseconds, 10 by default. With `--cfg tokio_unstable` it measures the hooks, and
-//! without it the watching of workers.
+//! The argument is the threshold in milliseconds, 10 by default.
 
 use anyhow::{Result, ensure};
-use benchmarks::{PLANTED_LINES, instrumented, median, ms, planted_sleep, planted_spin, sits_at};
-use pollcatch::FutureExt;
+use benchmarks::{PLANTED_LINES, new_runtime, median, ms, planted_sleep, planted_spin, sits_at};
 use pollcatch_report::Stack;
 use pollcatch_report::symbols::{culprit, with_place};
 use std::io::{Read, Write};
@@ -17,7 +15,6 @@ use tokio::task::{LocalSet, yield_now};
 
 const KINDS: [&str; 5] = ["planted_sleep", "planted_spin", "planted_mutex", "planted_pipe", "planted_socket"];
 const EACH: usize = 170;
-const IS_HOOKED: bool = cfg!(tokio_unstable);
 
 struct Planted {
     kind: usize,
@@ -42,7 +39,7 @@ fn planted_socket(socket: &mut TcpStream) -> Result<()> {
 
 /// Blocks once. Another thread ends the wait, a set time after it has begun.
 async fn plant(index: usize, threshold: Duration, is_idle: bool) -> Result<Planted> {
-    let tenths = if IS_HOOKED { [12, 12, 13, 12, 15, 12, 25] } else { [20, 20, 21, 20, 25, 20, 40] };
+    let tenths = [11, 11, 13, 11, 15, 11, 25];
     let (kind, length) = (index % 5, threshold * tenths[index % 7] / 10);
     let (mut pipe, mut pipe_end) = std::io::pipe()?;
     let listener = TcpListener::bind("127.0.0.1:0")?;
@@ -89,11 +86,39 @@ async fn plant_many(threshold: Duration, is_idle: bool) -> Result<Vec<Planted>> 
     Ok(planted)
 }
 
+/// Sleeps or spins for just over the threshold.
+fn plant_at_once(index: usize, threshold: Duration) -> Result<Planted> {
+    let (kind, start) = (index % 2, Instant::now());
+    // SAFETY: it has no preconditions.
+    let (thread, since_epoch) = (unsafe { libc::gettid() } as u64, SystemTime::UNIX_EPOCH.elapsed()?);
+    if kind == 0 { planted_sleep(threshold * 11 / 10) } else { planted_spin(threshold * 11 / 10) }
+    let length = start.elapsed();
+    Ok(Planted { kind, thread, middle_unix_ns: (since_epoch + length / 2).as_nanos() as i64, length })
+}
+
+async fn back_to_back(threshold: Duration) -> Result<Vec<Planted>> {
+    let mut planted = Vec::with_capacity(EACH);
+    for index in 0..EACH {
+        planted.push(plant_at_once(index, threshold)?);
+        yield_now().await;
+    }
+    Ok(planted)
+}
+
+/// Each of a pair is a task of its own, and the worker runs the second straight after the first.
+async fn in_lifo_slots(threshold: Duration) -> Result<Vec<Planted>> {
+    let mut planted = Vec::new();
+    for pair in 0..EACH / 2 {
+        let second = async move { plant_at_once(pair / 2, threshold) };
+        let (first, second) = tokio::spawn(async move { (plant_at_once(pair, threshold), tokio::spawn(second)) }).await?;
+        planted.extend([first?, second.await??]);
+    }
+    Ok(planted)
+}
+
 fn run(place: &str, threshold: Duration, is_idle: bool) -> Result<Vec<Planted>> {
     let (runtime, busy) =
-        (instrumented(if place == "multi-thread" { 2 } else { 0 })?, Arc::new(AtomicBool::new(!is_idle)));
-    // As a service does while it waits for its first request.
-    runtime.block_on(async { tokio::time::sleep(ms(20)).await });
+        (new_runtime(if ["current-thread", "LocalSet"].contains(&place) { 0 } else { 2 })?, Arc::new(AtomicBool::new(!is_idle)));
     for _ in 0..2 * runtime.metrics().num_workers() {
         let busy = Arc::clone(&busy);
         runtime.spawn(async move {
@@ -104,7 +129,8 @@ fn run(place: &str, threshold: Duration, is_idle: bool) -> Result<Vec<Planted>> 
     }
     let (local, work) = (LocalSet::new(), plant_many(threshold, is_idle));
     let planted = match place {
-        "LocalSet" if IS_HOOKED => local.block_on(&runtime, local.spawn_local(work.catch_polls("local"))),
+        "back to back" => runtime.block_on(runtime.spawn(back_to_back(threshold))),
+        "LIFO slot" => runtime.block_on(runtime.spawn(in_lifo_slots(threshold))),
         "LocalSet" => local.block_on(&runtime, local.spawn_local(work)),
         _ => runtime.block_on(runtime.spawn(work)),
     };
@@ -117,7 +143,7 @@ fn main() -> Result<()> {
     let (mut all, mut all_right) = (0, 0);
     println!("{:26}planted  listed once  right line  error in length: median, worst", "");
     for (place, is_idle) in
-        ["multi-thread", "current-thread", "LocalSet"].into_iter().flat_map(|place| [(place, true), (place, false)])
+        ["multi-thread", "current-thread", "LocalSet", "back to back", "LIFO slot"].into_iter().flat_map(|place| [(place, true), (place, false)])
     {
         let dir = tempfile::tempdir()?;
         let catcher = pollcatch::Catcher::builder(dir.path().join("planted.jfr")).threshold(threshold).start()?;
@@ -135,6 +161,8 @@ fn main() -> Result<()> {
                 eprintln!("  {kind} of {length:.1?} is not listed once");
                 continue;
             };
+            let holds = |other: &&Planted| other.thread == truth.thread && (poll.start_unix_ns..poll.end_unix_ns()).contains(&other.middle_unix_ns);
+            ensure!(planted.iter().filter(holds).count() == 1, "a listed poll spans two planted ones");
             errors.push((poll.duration_ns as f64 / length.as_nanos() as f64 - 1.0).abs() * 100.0);
             if sits_at(poll, kind, LINES[truth.kind]) {
                 right += 1;

@@ -24,7 +24,7 @@ fn serve(dir: Option<&Path>) -> Result<()> {
     let rotation = asprof::Rotation::new().every(ms(3000)).budget(BUDGET);
     let catcher = dir.map(|dir| pollcatch::Catcher::builder(dir.join("soak.jfr")).rotation(rotation));
     let catcher = catcher.map(|catcher| catcher.on_long_poll(|poll| _ = poll.to_string()).start()).transpose()?;
-    let runtime = benchmarks::instrumented(64)?;
+    let runtime = benchmarks::new_runtime(64)?;
     std::thread::scope(|scope| {
         scope.spawn(|| {
             while !STOP.load(Relaxed) {

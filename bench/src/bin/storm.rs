@@ -2,7 +2,7 @@
 //! The argument is the decoder.
 
 use anyhow::{Context, Result, ensure};
-use benchmarks::{instrumented, measure, ms, our_usage};
+use benchmarks::{new_runtime, measure, ms, our_usage};
 use pollcatch_report::causes::rank;
 use std::path::Path;
 use std::process::Command;
@@ -45,7 +45,7 @@ fn send_mail() {
 fn storm(dir: &Path, polls_each: u64) -> Result<()> {
     let rotation = asprof::Rotation::new().budget(4 << 30);
     let catcher = pollcatch::Catcher::builder(dir.join("storm.jfr")).rotation(rotation).start()?;
-    let (runtime, start) = (instrumented(WORKERS)?, Instant::now());
+    let (runtime, start) = (new_runtime(WORKERS)?, Instant::now());
     let tasks: Vec<_> = (0..WORKERS).map(|task| runtime.spawn(block(task % 4, polls_each))).collect();
     tasks.into_iter().try_for_each(|task| runtime.block_on(task))?;
     let (seconds, cpu) = (start.elapsed().as_secs_f64(), our_usage()?.0.as_secs_f64());

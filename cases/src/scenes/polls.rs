@@ -57,7 +57,9 @@ pub async fn everywhere() {
 }
 
 /// Two tasks hand a ball to each other, and work for a millisecond each time. With `slip`, the last turn takes 20 ms.
-#[crate::entry]
+///
+/// It has one worker, since with two the ball can be back before its sender has parked, and then a poll is truly long.
+#[crate::entry(worker_threads = 1)]
 pub async fn turns() {
     let ((serve, mut served), (answer, mut answered)) = (mpsc::channel::<u32>(1), mpsc::channel(1));
     tokio::spawn(async move {

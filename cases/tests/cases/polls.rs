@@ -32,9 +32,11 @@ fn end_to_end_every_poll_is_listed_once_with_its_task() {
 
 #[test]
 fn each_has_its_line() {
-    let report = record("everywhere").report();
+    let polls = record("everywhere").json("longpolls . 100ms");
     for mark in ["blocks and then spawns", "blocks straight afterwards", "blocks a local set", "computes"] {
-        assert_eq!(at(&report["causes"], mark)["count"], 1);
+        let (file, line) = marked(mark);
+        let is_there = |poll: &serde_json::Value| poll["samples"].to_string().contains(&format!("{file}:{line}\""));
+        assert!(polls.iter().any(is_there), "{mark}");
     }
 }
 

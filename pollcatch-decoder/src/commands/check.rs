@@ -9,6 +9,7 @@ use crate::{input, output, terminal};
 use anyhow::{Result, bail};
 use pollcatch_report::causes::Ranking;
 use pollcatch_report::text::{Nanos, counted, parse_duration, printable};
+use pollcatch_report::waits::{AwaitKind, Finding, FindingKind};
 use serde::Serialize;
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -18,8 +19,11 @@ use std::time::Duration;
 #[derive(Debug, clap::Args)]
 pub struct Arguments {
     /// Fail on a poll of this length or more; with --baseline, the recording's threshold by default
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration, required_unless_present = "baseline")]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, required_unless_present_any = ["baseline", "max_wait"])]
     max: Option<Duration>,
+    /// Fail on a wait of this length or more for a lock, a permit, room in a channel or the blocking pool
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    max_wait: Option<Duration>,
     /// Do not count time inside this function or module; may be repeated
     #[arg(long, value_name = "FUNCTION")]
     allow: Vec<String>,
@@ -58,6 +62,7 @@ struct Checked {
     result: Outcome,
     message: String,
     max_ns: u64,
+    max_wait_ns: Option<u64>,
     left_out: u64,
     baseline: Option<Diff>,
     /// Of the polls that fail.
@@ -66,9 +71,11 @@ struct Checked {
 }
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
+    let only_waits = arguments.max.is_none() && arguments.baseline.is_none();
     let read = |inputs: &Inputs, filter: &Filter| {
         let mut ranking = Ranking::new(&arguments.own);
-        (ranking.limit_ns, ranking.allow) = (arguments.max.map(input::nanos), arguments.allow.clone());
+        (ranking.limit_ns, ranking.allow) =
+            (arguments.max.map(input::nanos).or(only_waits.then_some(u64::MAX)), arguments.allow.clone());
         ranking.forgives_starvation = arguments.allow_descheduled;
         side(inputs, filter, ranking)
     };
@@ -79,12 +86,14 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         .as_ref()
         .map(|old| read(&Inputs::one(old, &arguments.inputs.debug), &arguments.filter.timeless()));
     let baseline = old.transpose()?.map(|old| Diff::new(&old, &new, &arguments.own));
-    if let Some(diff) = &baseline {
-        let fails = |id: String| {
-            diff.causes.iter().any(|cause| cause.id == id && [Change::New, Change::Worse].contains(&cause.change))
-        };
-        new.summary.causes.retain(|cause| fails(cause.key.id()));
-    }
+    let is_worse = |id: String| {
+        let mut all = baseline.iter().flat_map(|diff| diff.causes.iter().chain(&diff.waits));
+        all.any(|cause| cause.id == id && [Change::New, Change::Worse].contains(&cause.change))
+    };
+    new.summary.causes.retain(|cause| baseline.is_none() || is_worse(cause.key.id()));
+    new.summary.busy.clear();
+    let max_wait_ns = arguments.max_wait.map_or(u64::MAX, input::nanos);
+    let tolerated = keep_failing_waits(&mut new.reading, max_wait_ns, is_worse);
     if arguments.allow_descheduled || baseline.is_some() {
         new.summary.starvation = Default::default();
     }
@@ -94,23 +103,42 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
             .then(|| format!("new or worse than in the baseline: {}", counted(report.causes.len() as u64, "cause"))),
         None => (report.long_polls > 0).then(|| format!("{} took {max} or more", counted(report.long_polls, "poll"))),
     };
+    let failure = failure
+        .into_iter()
+        .chain(report.waits.first().map(|wait| wait.headline.clone()))
+        .reduce(|polls, wait| format!("{polls}, and {wait}"));
+    let claims = [
+        baseline.is_some().then(|| "no cause is new or worse than in the baseline".to_string()),
+        (baseline.is_none() && !only_waits).then(|| format!("no task blocked a worker for {max} or longer")),
+        arguments.max_wait.map(|_| format!("no task waited {} or longer for its turn", Nanos(max_wait_ns))),
+    ];
+    let claim = claims.into_iter().flatten().collect::<Vec<_>>().join(", and ");
+    let is_whole = report.alerts.is_empty() && new.reading.coverage.caveats().is_empty();
+    let reservations: String = tolerated
+        .first()
+        .map(|headline| format!("But {headline}; see `report`."))
+        .into_iter()
+        .chain(new.reading.no_awaits())
+        .map(|text| format!(" {text}"))
+        .collect();
     let (result, message) = match (failure, doubt(&new.reading, &arguments, max_ns)) {
         (Some(failure), _) => (Outcome::Failed, format!("FAILED: {failure}.")),
-        (None, Some(doubt)) => (Outcome::Error, format!("the recording cannot vouch that no poll took {max}: {doubt}")),
+        (None, Some(doubt)) => (Outcome::Error, format!("the recording cannot vouch that {claim}: {doubt}")),
         (None, None) if baseline.as_ref().is_some_and(|diff| diff.is_old_too_short) => {
             (Outcome::Error, "the baseline is too short to tell which causes are new; record one about as long".into())
         }
-        (None, None) if baseline.is_some() => {
-            (Outcome::Passed, "ok: no cause is new or worse than in the baseline.".into())
-        }
-        (None, None) if report.alerts.is_empty() && new.reading.coverage.caveats().is_empty() => {
-            (Outcome::Passed, format!("ok: no task blocked a worker for {max} or longer."))
-        }
-        (None, None) => {
-            (Outcome::Passed, format!("ok, as far as it was seen: no task blocked a worker for {max} or longer."))
-        }
+        (None, None) if is_whole => (Outcome::Passed, format!("ok: {claim}.{reservations}")),
+        (None, None) => (Outcome::Passed, format!("ok, as far as it was seen: {claim}.{reservations}")),
     };
-    let checked = Checked { result, message, max_ns, left_out: new.reading.left_out, baseline, report };
+    let checked = Checked {
+        result,
+        message,
+        max_ns,
+        max_wait_ns: arguments.max_wait.map(input::nanos),
+        left_out: new.reading.left_out,
+        baseline,
+        report,
+    };
     let printed = match arguments.json {
         true => output::print(|out| output::json_line(out, &checked)),
         false => output::print_styled(|out| write_text(out, &checked)),
@@ -124,11 +152,34 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     }
 }
 
+/// Leaves only the waits that fail, and adds those that are too long but no finding. Returns the other alarms' headlines.
+fn keep_failing_waits(reading: &mut Reading, max_wait_ns: u64, is_worse: impl Fn(String) -> bool) -> Vec<String> {
+    let fails = |found: &Finding| {
+        let may_be_lock = found.at.kind == AwaitKind::Lock || found.at.what == AwaitKind::UNTOLD;
+        let is_too_long = found.finding != FindingKind::Leak && found.max_ns >= max_wait_ns;
+        (found.finding == FindingKind::Stuck && may_be_lock) || is_too_long || is_worse(found.id())
+    };
+    let (mut failing, others): (Vec<Finding>, Vec<Finding>) =
+        std::mem::take(&mut reading.findings).into_iter().partition(fails);
+    for queue in reading.waits.queues.values().filter(|queue| queue.longest_ns >= max_wait_ns) {
+        let is_listed = |found: &Finding| {
+            found.at.kind == queue.at.kind && (found.at.place == queue.at.place || found.finding == FindingKind::Pool)
+        };
+        if !failing.iter().any(is_listed) {
+            let headline =
+                format!("a task waited {} for {} at {}", Nanos(queue.longest_ns), queue.at.what, queue.at.place);
+            failing.push(Finding { headline, is_alarm: true, ..queue.finding() });
+        }
+    }
+    reading.findings = failing;
+    others.into_iter().filter(|found| found.is_alarm).map(|found| found.headline).collect()
+}
+
 fn write_text(out: &mut dyn Write, checked: &Checked) -> io::Result<()> {
     if checked.result == Outcome::Error {
         return Ok(());
     }
-    writeln!(out, "{}", checked.message)?;
+    writeln!(out, "{}", printable(&checked.message))?;
     if checked.result == Outcome::Failed {
         checked.baseline.iter().try_for_each(|diff| terminal::write_diff(out, diff))?;
         return terminal::write_findings(out, &checked.report, usize::MAX);
@@ -146,7 +197,9 @@ fn write_text(out: &mut dyn Write, checked: &Checked) -> io::Result<()> {
 fn doubt(reading: &Reading, arguments: &Arguments, max_ns: u64) -> Option<String> {
     let coverage = &reading.coverage;
     let unreadable = reading.gaps.damaged.then(|| "part of the input could not be read; see the warnings.".to_string());
-    let partial = unreadable.or(coverage.blind_spots().pop()).filter(|_| !arguments.partial);
+    let limit =
+        reading.waits.limits.first().filter(|_| arguments.max_wait.is_some()).map(|limit| limit.explain().into());
+    let partial = unreadable.or(coverage.blind_spots().pop()).or(limit).filter(|_| !arguments.partial);
     match coverage.threshold_ns {
         _ if !coverage.saw_polls() => coverage.summary().pop(),
         _ if !coverage.caught_any() => {
@@ -160,8 +213,9 @@ fn doubt(reading: &Reading, arguments: &Arguments, max_ns: u64) -> Option<String
             "{} of it was recorded without a `Catcher`; leave out those files",
             Nanos(coverage.uncaught_ns)
         )),
-        _ if coverage.period.is_some_and(|period| !arguments.filter.keeps_time(period)) => {
-            Some("none of it lies between --since and --until; `report` shows its period".into())
+        _ if arguments.max_wait.is_some() && reading.no_awaits().is_some() => reading.no_awaits(),
+        _ if arguments.max_wait.is_some_and(|limit| limit < Duration::from_millis(1)) => {
+            Some("waits of under 1 ms are not counted; raise --max-wait".into())
         }
         _ => (reading.unmatched.clone())
             .or(partial.map(|partial| format!("{partial} --partial accepts that")))

@@ -30,7 +30,14 @@ pub struct Arguments {
 /// Reads one set of recordings into the ranking.
 pub fn side(inputs: &Inputs, filter: &Filter, mut ranking: Ranking) -> Result<Side> {
     let options = Options { min_ns: ranking.limit_ns.unwrap_or(0), ..Options::default() };
-    let reading = Reading::of(inputs, filter, options, |_| Ok(()), |poll| _ = ranking.add(&poll))?;
+    let reading = Reading::with_own(
+        inputs,
+        filter,
+        options,
+        &ranking.places.own.clone(),
+        |_| Ok(()),
+        |poll| _ = ranking.add(&poll),
+    )?;
     Ok(Side { reading, summary: ranking.finish() })
 }
 
@@ -44,6 +51,7 @@ pub fn run(Arguments { old, new, destination, own, debug }: Arguments) -> Result
         );
         Ok(side)
     };
-    let diff = Diff::new(&read(&old)?, &read(&new)?, &own);
+    let mut diff = Diff::new(&read(&old)?, &read(&new)?, &own);
+    diff.header.insert(0, format!("Old: {}. New: {}.", old.display(), new.display()));
     destination.write(&diff, |out| page::write_diff(out, &diff), |out| terminal::write_diff(out, &diff))
 }

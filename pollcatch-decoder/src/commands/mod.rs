@@ -11,6 +11,7 @@ mod perfetto;
 mod pprof;
 mod profile;
 pub mod report;
+pub mod tasks;
 
 use crate::sources::Inputs;
 use crate::{input, output};

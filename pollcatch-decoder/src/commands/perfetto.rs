@@ -10,7 +10,8 @@ use anyhow::Result;
 use asprof_jfr::Chunk;
 use pollcatch_report::causes::Places;
 use pollcatch_report::text::printable;
-use pollcatch_report::{Options, Poll, Source, Verdict, symbols};
+use pollcatch_report::waits::Episode;
+use pollcatch_report::{Options, Poll, Source, Verdict, sum, symbols};
 use prost::Message;
 use std::collections::BTreeMap;
 
@@ -76,10 +77,12 @@ struct Item {
     notes: Vec<(&'static str, Option<String>)>,
 }
 
-/// By thread and category.
-type Items = BTreeMap<(u64, &'static str), Vec<Item>>;
+/// A `Catcher`'s run or 0, and a thread of it or 0. Processes on different hosts can have the same thread ids.
+type Track = (u64, u64);
+/// By track and category.
+type Items = BTreeMap<(Track, &'static str), Vec<Item>>;
 
-fn add_poll(items: &mut Items, names: &mut BTreeMap<u64, String>, poll: &Poll, places: &mut Places) {
+fn add_poll(items: &mut Items, names: &mut BTreeMap<Track, String>, poll: &Poll, places: &mut Places) {
     let (blame, stack) = (poll.blame(), poll.stack());
     let frame = stack.as_ref().and_then(|stack| places.frame(stack));
     let name = match (blame.verdict, frame.as_deref().map(symbols::name)) {
@@ -91,19 +94,30 @@ fn add_poll(items: &mut Items, names: &mut BTreeMap<u64, String>, poll: &Poll, p
         ("line", frame.and_then(|frame| frame.place())),
         ("activity", Some(poll.activity.to_string())),
         ("label", poll.label.as_deref().map(Into::into)),
+        (
+            "delayed tasks",
+            (!poll.victims.is_empty()).then(|| sum(poll.victims.iter().map(|victim| victim.tasks)).to_string()),
+        ),
+        ("I/O driver", Poll::explain_driver(poll.driver_unpolled_ns)),
         ("unfinished", (!poll.finished).then(|| "true".into())),
         ("stack", stack.map(|stack| symbols::folded(&stack, places.index(&stack), &[]).join(" | "))),
     ];
-    names.extend(poll.thread_name.iter().map(|name| (poll.thread_id, name.to_string())));
+    names.extend(poll.thread_name.iter().map(|name| ((poll.run, poll.thread_id), name.to_string())));
     let (start, end) = (poll.start_unix_ns, Some(poll.end_unix_ns()));
-    items.entry((poll.thread_id, "long polls")).or_default().push(Item { start, end, name, notes });
+    items.entry(((poll.run, poll.thread_id), "long polls")).or_default().push(Item { start, end, name, notes });
     if !poll.spans.is_empty() {
         let during = Item { start, end, name: SpanJson::describe(&poll.spans), notes: Vec::new() };
-        items.entry((poll.thread_id, "tracing spans")).or_default().push(during);
+        items.entry(((poll.run, poll.thread_id), "tracing spans")).or_default().push(during);
     }
 }
 
-fn add_events(items: &mut Items, names: &mut BTreeMap<u64, String>, chunk: &Chunk<'_>, filter: &Filter) -> Result<()> {
+fn add_events(
+    items: &mut Items,
+    names: &mut BTreeMap<Track, String>,
+    chunk: &Chunk<'_>,
+    run: u64,
+    filter: &Filter,
+) -> Result<()> {
     for event in chunk.user_events() {
         let event = event?;
         let is_ours = event.name.starts_with("pollcatch.") || event.name.starts_with("tokio.Pollcatch");
@@ -112,9 +126,9 @@ fn add_events(items: &mut Items, names: &mut BTreeMap<u64, String>, chunk: &Chun
         }
         let (at, notes) = (chunk.unix_ns(event.ticks), vec![("payload", Some(payload_text(event.data)))]);
         let start = at.saturating_sub_unsigned(event.span.map_or(0, input::nanos));
-        names.extend(chunk.thread_name(event.thread_id).map(|name| (event.thread_id, name.to_string())));
+        names.extend(chunk.thread_name(event.thread_id).map(|name| ((run, event.thread_id), name.to_string())));
         let category = if event.span.is_some() { "spans" } else { "events" };
-        items.entry((event.thread_id, category)).or_default().push(Item {
+        items.entry(((run, event.thread_id), category)).or_default().push(Item {
             start,
             end: event.span.map(|_| at),
             name: event.name.into(),
@@ -122,6 +136,22 @@ fn add_events(items: &mut Items, names: &mut BTreeMap<u64, String>, chunk: &Chun
         });
     }
     Ok(())
+}
+
+/// The longest wait at each line between two snapshots, and the waits that had not ended.
+fn add_waits(items: &mut Items, reading: &Reading) {
+    for Episode { run, place, what, end_unix_ns, length_ns } in reading.waits.episodes() {
+        let (start, notes) = (
+            end_unix_ns.saturating_sub_unsigned(length_ns),
+            vec![("line", place.location()), ("waited for", Some(what.into()))],
+        );
+        items.entry(((run, 0), "waits")).or_default().push(Item {
+            start,
+            end: Some(end_unix_ns),
+            name: place.function,
+            notes,
+        });
+    }
 }
 
 /// The bytes of the trace. Times are nanoseconds since the epoch.
@@ -138,10 +168,11 @@ pub fn read(inputs: &Inputs, filter: &Filter, options: Options) -> Result<Vec<u8
         inputs,
         filter,
         options,
-        |(chunk, _)| add_events(&mut events, &mut event_names, chunk, filter),
+        |(chunk, coverage)| add_events(&mut events, &mut event_names, chunk, coverage.current_run, filter),
         poll,
     )?;
     items.append(&mut events);
+    add_waits(&mut items, &reading);
     event_names.append(&mut names);
     if items.is_empty() {
         reading.explain_emptiness();
@@ -156,7 +187,12 @@ pub fn read(inputs: &Inputs, filter: &Filter, options: Options) -> Result<Vec<u8
         tracks
     };
     for ((thread, category), mut items) in items {
-        let name = format!("{} {thread}", event_names.get(&thread).map_or("thread", |name| name));
+        let process = reading.coverage.processes.get(&thread.0).filter(|_| reading.coverage.processes.len() > 1);
+        let process = process.map(|process| format!(", of process {} on {}", process.process_id, process.host));
+        let name = match thread.1 {
+            0 => "tasks".to_string(),
+            id => format!("{} {id}", event_names.get(&thread).map_or("thread", |name| name)),
+        } + &process.unwrap_or_default();
         let parent = *threads.entry(thread).or_insert_with(|| track(&mut trace, name, None));
         items.sort_by_key(|item| item.start);
         // Slices on one track must nest, so those that overlap get a track each. These are their ids and last ends.

@@ -1,4 +1,4 @@
-//! `report`: the causes of long polls, ranked.
+//! `report`: every finding, ranked.
 
 use super::profile::Samples;
 use crate::destination::Destination;
@@ -15,7 +15,7 @@ use pollcatch_report::causes::Ranking;
 pub struct Arguments {
     #[command(flatten)]
     destination: Destination,
-    /// How many causes to show as text
+    /// How many findings to show as text
     #[arg(long, default_value_t = 10, value_name = "N")]
     top: usize,
     /// Count this crate as the program's own, so that its functions lead; may be repeated
@@ -31,10 +31,11 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
     let options = Options { min_ns: input::nanos(inputs.take_min()), ..Options::default() };
     let (mut ranking, mut timeline, mut samples) =
         (Ranking::new(&arguments.own), Timeline::default(), Samples::default());
-    let reading = Reading::of(
+    let reading = Reading::with_own(
         inputs,
         filter,
         options,
+        &arguments.own,
         |(chunk, coverage)| if coverage.saw_polls() { Ok(()) } else { samples.add_chunk(chunk, filter) },
         |poll| {
             let (verdict, parts) = ranking.add(&poll);

@@ -1,9 +1,10 @@
 //! One cause.
 
+use super::waits::PlaceJson;
 use crate::output;
-use pollcatch_report::causes::{Cause, Places, advice};
+use pollcatch_report::causes::{Cause, Delays, Places, advice};
 use pollcatch_report::text::{Nanos, counted, prefix, short_path};
-use pollcatch_report::{Holder, Span, Tally, scale, sum, symbols};
+use pollcatch_report::{Holder, Poll, Span, Tally, scale, sum, symbols, waits};
 use serde::Serialize;
 use std::collections::BTreeMap;
 use std::hash::Hash;
@@ -84,6 +85,52 @@ struct Waited {
 }
 
 #[derive(Clone, Debug, Serialize)]
+struct VictimPlace {
+    #[serde(flatten)]
+    place: PlaceJson,
+    label: Option<Arc<str>>,
+    tasks: u64,
+    total_ns: u64,
+    max_ns: u64,
+}
+
+/// The tasks that a cause delayed.
+#[derive(Clone, Debug, Serialize)]
+pub struct Victims {
+    pub tasks: u64,
+    total_ns: u64,
+    max_ns: u64,
+    places: Vec<VictimPlace>,
+}
+
+impl Victims {
+    fn of(cause: &Cause) -> Victims {
+        let place =
+            |((place, label), &Delays { tasks, total_ns, max_ns }): (&(waits::Place, Option<Arc<str>>), &Delays)| {
+                VictimPlace { place: place.into(), label: label.clone(), tasks, total_ns, max_ns }
+            };
+        let (Delays { tasks, total_ns, max_ns }, mut places) =
+            (cause.delays(), cause.victims.iter().map(place).collect::<Vec<_>>());
+        places.sort_by_key(|place| std::cmp::Reverse(place.total_ns));
+        Victims { tasks, total_ns, max_ns, places }
+    }
+
+    fn describe(&self) -> Vec<String> {
+        let (tasks, total, max) = (counted(self.tasks, "task"), Nanos(self.total_ns), Nanos(self.max_ns));
+        let notable = self.places.iter().take(3).filter(|place| percent(place.total_ns, self.total_ns) >= 10.0);
+        let places = notable.map(|VictimPlace { place, label, tasks, .. }| {
+            let label = label.as_ref().map(|label| format!(", in {label}"));
+            format!("  {tasks} woken at {place}{}", label.unwrap_or_default())
+        });
+        (self.tasks > 0)
+            .then(|| format!("delayed {tasks}, by up to {max} and by {total} in all"))
+            .into_iter()
+            .chain(places)
+            .collect()
+    }
+}
+
+#[derive(Clone, Debug, Serialize)]
 pub struct CauseJson {
     pub id: String,
     pub title: String,
@@ -100,6 +147,10 @@ pub struct CauseJson {
     pub p50_ns: u64,
     pub p99_ns: u64,
     pub max_ns: u64,
+    /// The three above are of its own share of each poll. This is a whole poll.
+    pub longest_poll_ns: u64,
+    pub victims: Victims,
+    driver_unpolled_ns: u64,
     pub samples: u64,
     processes: usize,
     all_workers_held_ns: Option<u64>,
@@ -178,6 +229,9 @@ impl CauseJson {
             p50_ns: lengths.p50,
             p99_ns: lengths.p99,
             max_ns: lengths.max,
+            longest_poll_ns: cause.longest_poll_ns,
+            victims: Victims::of(cause),
+            driver_unpolled_ns: cause.driver_unpolled_ns,
             samples: cause.samples,
             processes: cause.runs.len(),
             all_workers_held_ns: cause.all_held_ns.map(|nanos| nanos.min(lengths.total)),
@@ -204,6 +258,18 @@ impl CauseJson {
         };
         json.details = json.describe(cause, own, processes);
         json
+    }
+
+    pub fn heading(&self) -> String {
+        self.place.as_ref().map_or(self.title.clone(), |place| format!("{}  {place}", self.title))
+    }
+
+    pub fn to_place(&self) -> PlaceJson {
+        PlaceJson {
+            function: self.function.clone().unwrap_or(self.title.clone()),
+            file: self.file.clone(),
+            line: self.line,
+        }
     }
 
     fn describe(&self, cause: &Cause, own: &[String], processes: usize) -> Vec<String> {
@@ -242,9 +308,14 @@ impl CauseJson {
             listed.extend((sites.len() > 3).then(|| format!("and {} more", sites.len() - 3)));
             lines.extend((!listed.is_empty()).then(|| format!("{heading} {}", listed.join(", "))));
         }
-        lines.extend(self.all_workers_held_ns.map(|nanos| match nanos {
-            0 => "other workers were free meanwhile".into(),
-            _ => format!("every worker of its runtime was held for {}", Nanos(nanos)),
+        lines.extend(self.victims.describe());
+        lines.extend(Poll::explain_driver(self.driver_unpolled_ns));
+        lines.extend(self.all_workers_held_ns.and_then(|nanos| {
+            match nanos {
+                0 => (self.driver_unpolled_ns == 0 && self.victims.tasks == 0)
+                    .then(|| "other workers were free meanwhile".into()),
+                _ => Some(format!("every worker of its runtime was held for {}", Nanos(nanos))),
+            }
         }));
         lines.extend((processes > 1).then(|| format!("seen in {} of {processes} processes", self.processes)));
         let estimated = if cause.watched > 0 { "; lengths are estimates, from watching the workers" } else { "" };

@@ -2,8 +2,12 @@
 
 mod cause;
 mod change;
+mod order;
 mod report;
+mod waits;
 
 pub use cause::{CauseJson, HolderJson, SpanJson};
 pub use change::{Change, Diff, Side};
-pub use report::{Hot, Report};
+pub use order::Item;
+pub use report::{Busy, Hot, Report};
+pub use waits::ParkedJson;

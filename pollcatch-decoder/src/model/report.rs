@@ -1,15 +1,20 @@
 //! All that `report` says.
 
 use super::cause::{CauseJson, HolderJson};
+use super::order::{Item, lead, order};
+use super::waits::{ParkedJson, PlaceJson, WaitJson};
 use crate::output;
 use crate::polls::Reading;
 use pollcatch_report::causes::{Cause, DEBUG_SETTING, Places, Starvation, Summary};
 use pollcatch_report::text::{Nanos, counted};
+use pollcatch_report::waits::FindingKind;
 use pollcatch_report::{Coverage, Holder, Poll, Shortage, sum, symbols};
 use serde::Serialize;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+/// `tasks` lists them all.
+const MAX_PARKED: usize = 20;
 const UNSAMPLED: &str = "A poll has no stack if no sample landed in it, as when every core is held or the process is \
                          paused. Its length is still true.";
 
@@ -34,6 +39,7 @@ pub struct CoverageJson {
     partial: bool,
     uncovered: Vec<String>,
     workers_watched: u64,
+    awaits_watched: bool,
 }
 
 #[derive(Debug, Serialize)]
@@ -97,6 +103,14 @@ pub struct Report {
     /// The period, the processes, the coverage and the filters, in words.
     pub header: Vec<String>,
     pub verdict: Option<String>,
+    /// What to change first, and the lines that say so.
+    first: Option<PlaceJson>,
+    pub lead: Vec<String>,
+    /// The causes, the waits, the busy time and the lack of CPU, the worst first.
+    pub findings: Vec<Item>,
+    pub waits: Vec<WaitJson>,
+    /// The most crowded lines at which tasks were parked in the end.
+    pub parked: Vec<ParkedJson>,
     pub long_polls: u64,
     excused: u64,
     pub total_ns: u64,
@@ -187,6 +201,24 @@ fn verdict(reading: &Reading, summary: &Summary, total_ns: u64) -> Option<String
     })
 }
 
+/// Adds what there is to say of the awaits, so that the verdict never reads as healthy by leaving them out.
+fn with_waits(polls: String, reading: &Reading, summary: &Summary) -> String {
+    let words = [
+        (FindingKind::Stuck, "are stuck"),
+        (FindingKind::Queue, "queued for one another"),
+        (FindingKind::Pool, "waited for the blocking pool"),
+        (FindingKind::Leak, "keep growing in number"),
+    ];
+    let has = |kind: FindingKind| reading.findings.iter().any(|found| found.finding == kind && found.is_alarm);
+    let found: Vec<&str> = words.into_iter().filter(|&(kind, _)| has(kind)).map(|(_, words)| words).collect();
+    let verdict = match (&found[..], summary.at_fault) {
+        ([], _) => polls,
+        (_, 0) => format!("Tasks {}, though no long poll is to blame.", found.join(", and ")),
+        _ => format!("Tasks {}. {polls}", found.join(", and ")),
+    };
+    reading.no_awaits().into_iter().fold(verdict, |verdict, unwatched| format!("{verdict} {unwatched}"))
+}
+
 /// What to do about causes that lack a line or a stack. A stripped binary has a warning of its own.
 fn notes(causes: &[Cause]) -> Vec<String> {
     let stacks = || {
@@ -248,6 +280,7 @@ impl Report {
             [coverage.blind_spots(), coverage.gaps.iter().map(|gap| gap.explain()).collect(), coverage.losses()]
                 .concat();
         alerts.extend(coverage.summary().pop().filter(|_| !coverage.saw_polls() && hottest.is_empty()));
+        alerts.extend(reading.waits.limits.iter().map(|limit| limit.explain().to_string()));
         if !summary.stuck.is_empty() {
             alerts
                 .push(format!("{} had not ended when the recording did.", counted(summary.stuck.len() as u64, "poll")));
@@ -265,7 +298,7 @@ impl Report {
             places: causes(&summary.busy),
         });
         let mut places = Places::new(own);
-        Report {
+        let mut report = Report {
             period: Period {
                 start: output::utc(start, 3),
                 end: output::utc(end, 3),
@@ -284,10 +317,16 @@ impl Report {
                 partial: !coverage.blind_spots().is_empty(),
                 uncovered: coverage.uncovered.union(&coverage.unreached).cloned().collect(),
                 workers_watched: coverage.workers_watched,
+                awaits_watched: reading.no_awaits().is_none(),
             },
             header: header(reading, &alerts),
             alerts,
-            verdict: verdict(reading, summary, total(&summary.causes)),
+            verdict: verdict(reading, summary, total(&summary.causes)).map(|polls| with_waits(polls, reading, summary)),
+            first: None,
+            lead: Vec::new(),
+            findings: Vec::new(),
+            waits: reading.findings.iter().map(WaitJson::from).collect(),
+            parked: ParkedJson::all(&reading.waits.listing()).take(MAX_PARKED).collect(),
             long_polls: summary.at_fault + summary.starvation.polls,
             excused: summary.excused_polls,
             total_ns: total(&summary.causes),
@@ -308,7 +347,10 @@ impl Report {
                 .collect(),
             notes: notes(&summary.causes),
             warnings: reading.gaps.warnings.clone(),
-        }
+        };
+        report.findings = order(&report, summary, &reading.findings, coverage.recorded_ns);
+        (report.first, report.lead) = lead(&report, summary);
+        report
     }
 }
 

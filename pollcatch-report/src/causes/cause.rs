@@ -1,12 +1,14 @@
 //! What is known of one cause, summed over its polls.
 
 use super::places::{Key, Part, Places};
-use crate::poll::{Activity, Poll, Source, Span, Wait, WaitKind, sum};
+use crate::poll::{Activity, Poll, Source, Span, Wait, WaitKind};
 use crate::stack::{Frame, Stack};
+use crate::sum;
 use crate::symbols;
 use crate::tally::{Lengths, Tally};
+use crate::waits::Place;
 use asprof_jfr::ThreadState;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 /// A place that held the lock: its function, its file and line, its thread's name, and whether the lock named it.
@@ -20,6 +22,8 @@ pub struct Cause {
     pub number: usize,
     /// Of its time in each poll.
     pub lengths: Lengths,
+    /// The whole length of the longest poll that it had a part in.
+    pub longest_poll_ns: u64,
     pub unfinished: u64,
     /// How many of the lengths are estimates, because the poll was found without hooks.
     pub watched: u64,
@@ -45,13 +49,61 @@ pub struct Cause {
     pub runs: BTreeSet<u64>,
     /// The time in which every worker of the runtime was held. `None` if the runtime is not known.
     pub all_held_ns: Option<u64>,
+    /// The tasks that it delayed, by the place that they were woken from and their label.
+    pub victims: BTreeMap<(Place, Option<Arc<str>>), Delays>,
+    pub driver_unpolled_ns: u64,
     /// The stack to show, and the culprit's place in it.
     pub stack: Option<(Stack, Option<usize>)>,
 }
 
+/// Past this many kinds of victim, a cause counts new ones under no place.
+const MAX_VICTIMS: usize = 64;
+
+/// How many tasks were delayed, by how much in all, and the most.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Delays {
+    pub tasks: u64,
+    pub total_ns: u64,
+    pub max_ns: u64,
+}
+
+impl Delays {
+    pub fn and(self, other: Delays) -> Delays {
+        Delays {
+            tasks: sum([self.tasks, other.tasks]),
+            total_ns: sum([self.total_ns, other.total_ns]),
+            max_ns: self.max_ns.max(other.max_ns),
+        }
+    }
+}
+
 impl Cause {
+    /// Charges it with what the poll did to others. Only a poll's heaviest cause is.
+    pub(super) fn add_victims(&mut self, poll: &Poll, places: &mut Places) {
+        self.driver_unpolled_ns = sum([self.driver_unpolled_ns, poll.driver_unpolled_ns]);
+        for &crate::Victim { ref stack, ref label, tasks, total_ns, max_ns } in &poll.victims {
+            let key = (places.of_await(stack), label.clone());
+            let has_room = self.victims.len() < MAX_VICTIMS || self.victims.contains_key(&key);
+            let delays = self
+                .victims
+                .entry(if has_room { key } else { (places.of_await(&Stack::default()), None) })
+                .or_default();
+            *delays = delays.and(Delays { tasks, total_ns, max_ns });
+        }
+    }
+
+    /// Its own time, the delays that it caused, and the time for which it kept the whole runtime from waking.
+    pub fn harm_ns(&self) -> u64 {
+        sum([self.lengths.total, self.delays().total_ns, self.driver_unpolled_ns])
+    }
+
+    pub fn delays(&self) -> Delays {
+        self.victims.values().copied().fold(Delays::default(), Delays::and)
+    }
+
     pub(super) fn add(&mut self, poll: &Poll, part: &Part<'_>, places: &mut Places) {
         self.lengths.add(part.nanos);
+        self.longest_poll_ns = self.longest_poll_ns.max(poll.duration_ns);
         self.unfinished += u64::from(!poll.finished);
         self.watched += u64::from(poll.source == Source::Watched);
         self.runs.insert(poll.run);
@@ -69,11 +121,8 @@ impl Cause {
             sample.wait.is_some() || sample.stack.iter().any(|frame| frame.address.is_some())
         };
         if part.shares.iter().any(has_address) {
-            let blocked = crate::poll::scale(
-                part.nanos,
-                sum(part.shares.iter().filter(is_blocked).map(|&(_, nanos)| nanos)),
-                sampled,
-            );
+            let blocked =
+                crate::scale(part.nanos, sum(part.shares.iter().filter(is_blocked).map(|&(_, nanos)| nanos)), sampled);
             let split = [(Activity::Blocked, blocked), (Activity::OnCpu, part.nanos.saturating_sub(blocked))];
             split
                 .into_iter()

@@ -7,6 +7,6 @@ mod places;
 mod ranking;
 
 pub use advice::{DEBUG_SETTING, advice};
-pub use cause::{Cause, HolderTally};
+pub use cause::{Cause, Delays, HolderTally};
 pub use places::{Key, Part, Places};
 pub use ranking::{Ranking, Starvation, Summary, rank};

@@ -1,12 +1,17 @@
 //! Splits one poll's time among the places in the program that took it.
 
-use crate::poll::{Poll, PollSample, sum};
+use crate::poll::{Poll, PollSample};
 use crate::stack::{Frame, Stack};
+use crate::sum;
 use crate::symbols::{self, Culprit};
-use crate::text::short_path;
+use crate::text::{short_path, stable_id};
+use crate::waits::Place;
 use foldhash::HashMap;
 use std::cmp::Reverse;
 use std::sync::Arc;
+
+const MAX_CACHED: usize = 1024;
+const MAX_LINES: usize = 1 << 16;
 
 /// What tells one cause from another.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -43,12 +48,7 @@ impl Key {
         let culprit = self.culprit.as_deref().map(|culprit| (&culprit.function, &culprit.callee, &culprit.variant));
         let parts = culprit
             .map_or(["", "", ""], |(function, callee, variant)| [function, callee.as_deref().unwrap_or(""), variant]);
-        let bytes =
-            parts.into_iter().chain(site).flat_map(|part| part.bytes().chain([0])).chain([self.has_stack.into()]);
-        // FNV-1a, since ids are kept, and a library's hash may change.
-        let hash =
-            bytes.fold(0xcbf2_9ce4_8422_2325u64, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3));
-        format!("{:012x}", hash >> 16)
+        stable_id(parts.into_iter().chain(site).flat_map(|part| part.bytes().chain([0])).chain([self.has_stack.into()]))
     }
 }
 
@@ -77,6 +77,9 @@ pub struct Places {
     /// More crates that count as the program's own.
     pub own: Vec<String>,
     found: HashMap<Stack, Option<Arc<Found>>>,
+    /// One line is one cause, whatever it calls.
+    lines: HashMap<(String, Arc<str>, u32), Arc<Culprit>>,
+    awaits: HashMap<Stack, Place>,
 }
 
 impl Places {
@@ -88,14 +91,30 @@ impl Places {
         if let Some(found) = self.found.get(stack) {
             return found.clone();
         }
-        if self.found.len() >= 1024 {
+        if self.found.len() >= MAX_CACHED {
             self.found.clear();
         }
         let found = symbols::culprit(stack, &self.own).map(|(index, culprit)| {
             let called = symbols::calls(&stack[..index]).into_iter().next().map(Into::into);
-            Arc::new(Found { index, culprit: culprit.into(), called })
+            let frame = &stack[index];
+            let line = frame.file.clone().filter(|_| frame.line > 0 && self.lines.len() < MAX_LINES);
+            let culprit = match line {
+                Some(file) => {
+                    Arc::clone(self.lines.entry((culprit.function.clone(), file, frame.line)).or_insert(culprit.into()))
+                }
+                None => culprit.into(),
+            };
+            Arc::new(Found { index, culprit, called })
         });
         self.found.entry(stack.clone()).or_insert(found).clone()
+    }
+
+    /// The line of an await.
+    pub fn of_await(&mut self, stack: &Stack) -> Place {
+        if self.awaits.len() >= MAX_CACHED {
+            self.awaits.clear();
+        }
+        self.awaits.entry(stack.clone()).or_insert_with(|| Place::of(stack, &self.own).0).clone()
     }
 
     /// The culprit's place in the stack.

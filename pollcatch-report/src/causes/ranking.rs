@@ -4,7 +4,8 @@ use super::cause::Cause;
 use super::held::{Held, Stretch};
 use super::places::{Key, Part, Places};
 use crate::blame::{Verdict, blame};
-use crate::poll::{Poll, PollSample, Shortage, Source, sum};
+use crate::poll::{Poll, PollSample, Shortage, Source};
+use crate::sum;
 use crate::tally::Tally;
 use foldhash::HashMap;
 use std::cmp::Reverse;
@@ -25,7 +26,7 @@ pub struct Starvation {
     pub run: u64,
 }
 
-/// All that the polls add up to. Each list of causes has the most time first.
+/// All that the polls add up to. Each list of causes has the most harm first.
 #[derive(Debug, Default)]
 pub struct Summary {
     pub causes: Vec<Cause>,
@@ -62,7 +63,7 @@ impl Table {
 
     fn finish(mut self, places: &mut Places) -> Vec<Cause> {
         self.causes.iter_mut().for_each(|cause| cause.finish(places));
-        self.causes.sort_by(|a, b| (Reverse(a.lengths.total), &a.key).cmp(&(Reverse(b.lengths.total), &b.key)));
+        self.causes.sort_by(|a, b| (Reverse(a.harm_ns()), &a.key).cmp(&(Reverse(b.harm_ns()), &b.key)));
         self.causes
     }
 }
@@ -138,6 +139,9 @@ impl Ranking {
         }
         let add = |(index, part): (usize, Part<'a>)| {
             let cause = self.causes.add(poll, &part, places);
+            if index == 0 {
+                self.causes.causes[cause].add_victims(poll, places);
+            }
             if poll.workers > 0 {
                 let stretch =
                     Stretch { start: poll.start_unix_ns, end: poll.end_unix_ns(), cause, takes_worker: index == 0 };

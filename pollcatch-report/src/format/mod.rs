@@ -1,5 +1,6 @@
 //! The payloads of pollcatch's user events. `docs/formats.md` gives their layouts, which never change.
 
+mod awaits;
 mod coverage;
 mod future;
 mod interval;
@@ -8,9 +9,10 @@ mod names;
 mod record;
 pub(crate) mod wire;
 
+pub use awaits::AwaitsV1;
 pub use coverage::{CoverageV3, Gap, PollCounts, ProcessV1, Seen};
 pub use future::{FuturePollV1, FutureV1, Outcome};
 pub use interval::Interval;
 pub use legacy::{PollV1, PollV2};
 pub use names::{Names, NamesWriter};
-pub use record::PollV3;
+pub use record::PollV4;

@@ -3,7 +3,7 @@
 use super::interval::Interval;
 use super::names::{Names, NamesWriter};
 use super::wire::{ACTIVITIES, MAX_PAYLOAD_LEN, Reader, Writer, code};
-use crate::poll::{Holder, Poll, PollSample, Shortage, Source, Span, Wait, WaitKind};
+use crate::poll::{Holder, Poll, PollSample, Shortage, Source, Span, Victim, Wait, WaitKind};
 use asprof_jfr::ThreadState;
 
 const SOURCES: [Source; 3] = [Source::Catcher, Source::Watched, Source::Busy];
@@ -17,7 +17,7 @@ const SOUGHT_HOLDERS: u64 = 32;
 
 /// A record that has been checked, but whose texts and stacks are still numbers.
 #[derive(Clone, Debug, PartialEq)]
-pub struct PollV3 {
+pub struct PollV4 {
     pub run: u64,
     pub thread_id: u64,
     pub interval: Interval,
@@ -31,14 +31,18 @@ pub struct PollV3 {
     holders: Vec<[u64; 4]>,
     spans: Vec<Span>,
     samples: Vec<[u64; 6]>,
+    driver_unpolled_ns: u64,
+    victims: Vec<[u64; 5]>,
 }
 
 fn pick<T: Copy>(table: &[T], index: u64) -> Option<T> {
     table.get(usize::try_from(index).ok()?).copied()
 }
 
-impl PollV3 {
-    pub const NAME: &str = "pollcatch.PollV3";
+impl PollV4 {
+    pub const NAME: &str = "pollcatch.PollV4";
+    /// The event that ends with the samples.
+    pub const NAME_V3: &str = "pollcatch.PollV3";
 
     /// The poll's bytes. If they would not fit an event, the lightest samples and the spans are left out.
     pub fn encode(poll: &Poll, sequence: u64, interval: &Interval, names: &mut NamesWriter) -> Vec<u8> {
@@ -72,6 +76,19 @@ impl PollV3 {
         });
         out.0.extend(if spans.0.len() <= MAX_PAYLOAD_LEN / 2 { spans.0 } else { vec![0] });
 
+        let victims = &poll.victims[..poll.victims.len().min(Poll::MAX_VICTIMS)];
+        let tail = victims.iter().fold(
+            Writer::default().ints(&[poll.driver_unpolled_ns, victims.len() as u64]),
+            |out, victim| {
+                out.ints(&[
+                    names.stack(&victim.stack),
+                    names.text(victim.label.as_deref()),
+                    victim.tasks,
+                    victim.total_ns,
+                    victim.max_ns,
+                ])
+            },
+        );
         let mut sample = |sample: &PollSample| {
             let wait = sample.wait.as_ref();
             let state = wait.map_or(0, |wait| 1 + code(&WaitKind::ALL, &wait.kind)) << 1 | u8::from(sample.allowed);
@@ -83,21 +100,21 @@ impl PollV3 {
         };
         let mut samples: Vec<(u64, Vec<u8>)> = poll.samples.iter().map(&mut sample).collect();
         samples.sort_by_key(|&(weight, _)| std::cmp::Reverse(weight));
-        let mut len = out.0.len() + 2;
+        let mut len = out.0.len() + 2 + tail.0.len();
         samples.retain(|(_, bytes)| {
             len += bytes.len();
             len <= MAX_PAYLOAD_LEN
         });
         out = out.ints(&[samples.len() as u64]);
-        out.0.extend(samples.into_iter().flat_map(|(_, bytes)| bytes));
+        out.0.extend(samples.into_iter().flat_map(|(_, bytes)| bytes).chain(tail.0));
         out.0
     }
 
-    /// `None` if the bytes are malformed.
-    pub fn decode(bytes: &[u8]) -> Option<PollV3> {
+    /// Reads the event with this name. `None` if the bytes are malformed.
+    pub fn decode(name: &str, bytes: &[u8]) -> Option<PollV4> {
         let input = &mut Reader(bytes);
         let field = |input: &mut Reader<'_>| Some((input.text()?.into(), input.text()?.into()));
-        Some(PollV3 {
+        Some(PollV4 {
             run: input.u64()?,
             interval: Interval::read(input)?,
             thread_id: input.int()?,
@@ -110,6 +127,8 @@ impl PollV3 {
             holders: input.list(Reader::ints)?,
             spans: input.list(|input| Some(Span { name: input.text()?.into(), fields: input.list(field)? }))?,
             samples: input.list(Reader::ints)?,
+            driver_unpolled_ns: if name == Self::NAME { input.int()? } else { 0 },
+            victims: if name == Self::NAME { input.list(Reader::ints)? } else { Vec::new() },
         })
     }
 
@@ -141,6 +160,7 @@ impl PollV3 {
             task_id: (task != 0).then_some(task),
             runtime: runtime as u32,
             workers: workers as u32,
+            driver_unpolled_ns: self.driver_unpolled_ns,
             ..Poll::default()
         }
     }
@@ -157,6 +177,14 @@ impl PollV3 {
             certain: certain & 1 != 0,
         };
         poll.holders = self.holders.into_iter().map(holder).collect();
+        let victim = |[stack, label, tasks, total_ns, max_ns]: [u64; 5]| Victim {
+            stack: names.stack(run, stack),
+            label: names.text(run, label),
+            tasks,
+            total_ns,
+            max_ns,
+        };
+        poll.victims = self.victims.into_iter().map(victim).collect();
         if !poll.samples.is_empty() && self.samples.iter().all(|&[stack, ..]| stack == 0) {
             return poll.weigh_by_time();
         }
@@ -221,6 +249,14 @@ mod tests {
             shortage: Shortage::Paused,
             spans: vec![Span { name: "request".into(), fields: vec![("id".into(), text.into()); 3] }],
             holders: vec![Holder { thread_id: 3, thread_name: "t".into(), stack: stack("hold", 1), certain: true }],
+            victims: vec![Victim {
+                stack: stack("wait", 2),
+                label: Some("get".into()),
+                tasks: 3,
+                total_ns: 9,
+                max_ns: 4,
+            }],
+            driver_unpolled_ns: 77,
             samples: (0..samples).map(sample).collect(),
             ..Poll::default()
         }
@@ -228,12 +264,15 @@ mod tests {
 
     fn read_back(poll: &Poll, keep_names: bool) -> (Poll, u64) {
         let (mut writer, mut names) = (NamesWriter::default(), Names::default());
-        let bytes = PollV3::encode(poll, 0, &INTERVAL, &mut writer);
-        assert!(bytes.len() <= MAX_PAYLOAD_LEN && (0..bytes.len()).all(|len| PollV3::decode(&bytes[..len]).is_none()));
+        let bytes = PollV4::encode(poll, 0, &INTERVAL, &mut writer);
+        assert!(
+            bytes.len() <= MAX_PAYLOAD_LEN
+                && (0..bytes.len()).all(|len| PollV4::decode(PollV4::NAME, &bytes[..len]).is_none())
+        );
         for payload in writer.take(poll.run).iter().rev().filter(|_| keep_names) {
             assert!(payload.len() <= MAX_PAYLOAD_LEN && names.add(payload).is_some());
         }
-        let record = PollV3::decode(&bytes).unwrap();
+        let record = PollV4::decode(PollV4::NAME, &bytes).unwrap();
         let mut read = record.outline(0);
         record.fill(&mut read, &mut names);
         (read, names.missing)

@@ -9,9 +9,12 @@ use super::coverage::Coverage;
 use super::side_file::SideFile;
 use super::timeline::{Entry, MAX_WAITING, MAX_WAITING_PER_THREAD, StackSet, Timeline, keep_newest};
 use super::walks::Walks;
-use crate::format::{CoverageV3, FuturePollV1, FutureV1, Interval, Names, PollV1, PollV2, PollV3, ProcessV1, Seen};
+use crate::format::{
+    AwaitsV1, CoverageV3, FuturePollV1, FutureV1, Interval, Names, PollV1, PollV2, PollV4, ProcessV1, Seen,
+};
 use crate::poll::{Poll, PollSample, Source};
 use crate::stack::Stack;
+use crate::waits::Snapshot;
 use asprof_jfr::{Chunk, Error, Sample, StackId, UserEvent};
 use foldhash::HashMap;
 
@@ -38,6 +41,8 @@ pub struct Findings {
     pub busy: Vec<Poll>,
     /// Samples in no poll, each as a poll of no length, in order of time.
     pub loose_samples: Vec<Poll>,
+    /// Those that had not been taken.
+    pub snapshots: Vec<Snapshot>,
     /// What was read.
     pub coverage: Coverage,
 }
@@ -64,6 +69,8 @@ pub struct Analysis {
     stacks: StackSet,
     names: Names,
     busy: Vec<Entry>,
+    /// The payloads of snapshots that have not been taken.
+    awaits: Vec<Vec<u8>>,
     chunk_start_ns: i64,
     rate: RateFit,
     /// Sampled polls that wait for `rate`, each with its thread and end.
@@ -120,6 +127,7 @@ impl Analysis {
             last_event().max(start).abs_diff(start)
         };
         let coverage = &mut self.coverage;
+        coverage.current_run = if let Origin::Run(run) = origin { run } else { 0 };
         coverage.extend_period(start, start.saturating_add_unsigned(nanos));
         coverage.recorded_ns = coverage.recorded_ns.saturating_add(nanos);
         if matches!(origin, Origin::Recording(_)) {
@@ -201,8 +209,8 @@ impl Analysis {
     fn read_event(&mut self, chunk: &Chunk<'_>, event: &UserEvent<'_>, mut touch: impl FnMut(u64)) -> Option<()> {
         let start = |interval: &Interval| clock::start_unix_ns(chunk, event.ticks, interval);
         let (payload_start, mut entry) = match event.name {
-            PollV3::NAME => {
-                let record = PollV3::decode(event.data)?;
+            PollV4::NAME | PollV4::NAME_V3 => {
+                let record = PollV4::decode(event.name, event.data)?;
                 (
                     record.interval.start,
                     Entry { poll: record.outline(start(&record.interval)), record: Some(record.into()) },
@@ -219,6 +227,11 @@ impl Analysis {
                 report.first_sequence = report.first_sequence.min(left_off.unwrap_or(u64::MAX));
                 self.origin = Some(Origin::Run(report.run));
                 self.coverage.add_report(report);
+                return Some(());
+            }
+            AwaitsV1::NAME => {
+                // Its stacks may be defined later in the chunk.
+                self.awaits.push(event.data.into());
                 return Some(());
             }
             Names::NAME => return self.names.add(event.data),
@@ -387,6 +400,15 @@ impl Analysis {
         self.names.sweep();
     }
 
+    /// Hands over the snapshots of the chunks read so far.
+    pub fn take_snapshots(&mut self) -> Vec<Snapshot> {
+        let mut snapshots = Vec::new();
+        for payload in std::mem::take(&mut self.awaits) {
+            self.coverage.malformed += u64::from(AwaitsV1::decode(&payload, &mut self.names, &mut snapshots).is_none());
+        }
+        snapshots
+    }
+
     /// Ends the join, with the polls that have not been taken.
     pub fn finish(mut self) -> Findings {
         self.coverage.untimed_polls += self.untimed.len() as u64;
@@ -401,8 +423,9 @@ impl Analysis {
         let entries: Vec<Entry> = entries.map(|entry| *entry).chain(std::mem::take(&mut self.busy)).collect();
         let all = entries.into_iter().filter_map(|entry| self.conclude(entry));
         let (busy, polls) = all.partition(|poll: &Poll| poll.source == Source::Busy);
+        let snapshots = self.take_snapshots();
         self.coverage.names_missing = self.names.missing;
-        let mut findings = Findings { polls, busy, loose_samples, coverage: self.coverage };
+        let mut findings = Findings { polls, busy, loose_samples, snapshots, coverage: self.coverage };
         findings.polls.iter_mut().for_each(Poll::settle);
         for list in [&mut findings.polls, &mut findings.busy, &mut findings.loose_samples] {
             list.sort_unstable_by_key(|poll| (poll.start_unix_ns, poll.thread_id));

@@ -58,6 +58,8 @@ pub struct Coverage {
     pub no_awaits: Option<String>,
     /// The labels and threads that were seen. Recordings without it do not say.
     pub seen: BTreeSet<Seen>,
+    /// The `Catcher` that wrote the last chunk, or 0.
+    pub current_run: u64,
     /// By run.
     pub processes: BTreeMap<u64, ProcessV1>,
     /// The time in long polls that found a queue full.

@@ -1,6 +1,6 @@
 //! Each thread's polls, and the samples that wait for a poll yet to be read.
 
-use crate::format::PollV3;
+use crate::format::PollV4;
 use crate::poll::{Poll, PollSample};
 use crate::stack::Stack;
 use foldhash::{HashMap, HashSet};
@@ -15,7 +15,7 @@ pub(crate) const MAX_WAITING: usize = 1 << 16;
 #[derive(Debug, Default)]
 pub(crate) struct Entry {
     pub(crate) poll: Poll,
-    pub(crate) record: Option<Box<PollV3>>,
+    pub(crate) record: Option<Box<PollV4>>,
 }
 
 /// One thread of one process. Its polls do not overlap.

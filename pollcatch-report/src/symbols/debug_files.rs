@@ -115,11 +115,16 @@ impl DebugFiles {
 
     /// Adds what names and lines can be found to the poll's stacks.
     pub fn name_frames(&mut self, poll: &mut Poll) {
+        let holders = poll.holders.iter_mut().map(|holder| &mut holder.stack);
+        let victims = poll.victims.iter_mut().map(|victim| &mut victim.stack);
+        self.name_stacks(poll.samples.iter_mut().map(|sample| &mut sample.stack).chain(holders).chain(victims));
+    }
+
+    pub fn name_stacks<'a>(&mut self, stacks: impl Iterator<Item = &'a mut Stack>) {
         if self.stacks.len() > 4096 {
             self.stacks.clear();
         }
-        let holders = poll.holders.iter_mut().map(|holder| &mut holder.stack);
-        for stack in poll.samples.iter_mut().map(|sample| &mut sample.stack).chain(holders) {
+        for stack in stacks {
             *stack = self.stacks.get(stack).cloned().unwrap_or_else(|| {
                 let frames =
                     stack.by_address().flat_map(|frames| self.improved(frames).unwrap_or_else(|| frames.into()));

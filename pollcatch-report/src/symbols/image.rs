@@ -1,5 +1,6 @@
 //! One ELF file's symbols and debug information.
 
+use super::names::future_of;
 use super::owner::foreign_crate;
 use crate::stack::Function;
 use addr2line::{Loader, gimli};
@@ -11,6 +12,8 @@ use std::fs::File;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+
+type Dwarf<'a> = gimli::Dwarf<gimli::EndianSlice<'a, gimli::LittleEndian>>;
 
 /// A file, mapped. Its symbols and its lines are each indexed at their first use.
 pub struct Image {
@@ -69,7 +72,7 @@ impl Image {
                 .flatten()
                 .map(|(name, _)| String::from_utf8_lossy(name).as_ref().into()),
             has_lines: elf.section_by_name(".debug_line").is_some(),
-            packed_len: crate::poll::sum(packed.map(|range| range.uncompressed_size)),
+            packed_len: crate::sum(packed.map(|range| range.uncompressed_size)),
             map,
             symbols: OnceCell::new(),
             lines: OnceCell::new(),
@@ -99,15 +102,20 @@ impl Image {
         addresses.contains(&offset).then(|| String::from_utf8_lossy(&self.map[name.clone()]))
     }
 
+    /// The address of the variable with this path, if just one has it.
+    pub fn only_object(&self, path: &[&str]) -> Option<u64> {
+        // Either mangling spells a path as each name after its length.
+        let mangled: String = path.iter().map(|name| format!("{}{name}", name.len())).collect();
+        let elf = object::File::parse(&*self.map).ok()?;
+        let mut found = elf.symbols().filter(|symbol| {
+            symbol.kind() == SymbolKind::Data && symbol.name().is_ok_and(|name| name.contains(&mangled))
+        });
+        found.next().filter(|_| found.next().is_none()).map(|symbol| symbol.address())
+    }
+
     /// The folder that the program's own crate was compiled in. Its code is linked first.
     pub fn root(&self) -> &Arc<str> {
-        let find = || {
-            let elf = object::File::parse(&*self.map).ok()?;
-            let load = |id: gimli::SectionId| {
-                elf.section_by_name(id.name()).map_or(Ok(Cow::default()), |section| section.uncompressed_data())
-            };
-            let sections = gimli::DwarfSections::load(load).ok()?;
-            let dwarf = sections.borrow(|bytes| gimli::EndianSlice::new(bytes, gimli::LittleEndian));
+        let find = |dwarf: &Dwarf<'_>| {
             let mut headers = dwarf.units();
             std::iter::from_fn(|| headers.next().ok()?)
                 .take(64)
@@ -118,7 +126,46 @@ impl Image {
                 })
                 .map(|folder| folder.as_ref().into())
         };
-        self.root.get_or_init(|| find().unwrap_or_default())
+        self.root.get_or_init(|| self.with_dwarf(find).unwrap_or_default())
+    }
+
+    fn with_dwarf<T>(&self, read: impl FnOnce(&Dwarf<'_>) -> Option<T>) -> Option<T> {
+        let elf = object::File::parse(&*self.map).ok()?;
+        let load = |id: gimli::SectionId| {
+            elf.section_by_name(id.name()).map_or(Ok(Cow::default()), |section| section.uncompressed_data())
+        };
+        read(
+            &gimli::DwarfSections::load(load).ok()?.borrow(|bytes| gimli::EndianSlice::new(bytes, gimli::LittleEndian)),
+        )
+    }
+
+    /// The name of the function that starts at this address, with its generic arguments. Its symbol may lack those.
+    fn full_name(&self, start: u64) -> Option<String> {
+        self.with_dwarf(|dwarf| {
+            let mut headers = dwarf.units();
+            let holds_it = |unit: &gimli::Unit<_>| {
+                let mut ranges = dwarf.unit_ranges(unit).into_iter().flatten().flatten();
+                ranges.any(|range| (range.begin..range.end).contains(&start))
+            };
+            let unit = std::iter::from_fn(|| headers.next().ok()?)
+                .filter_map(|header| dwarf.unit(header).ok())
+                .find(holds_it)?;
+            let mut entries = unit.entries();
+            let entry = loop {
+                let entry = entries.next_dfs().ok()??;
+                let address = || dwarf.attr_address(&unit, entry.attr_value(gimli::DW_AT_low_pc)?).ok()?;
+                if entry.tag() == gimli::DW_TAG_subprogram && address() == Some(start) {
+                    break entry;
+                }
+            };
+            let name = entry.attr_value(gimli::DW_AT_name).or_else(|| {
+                match entry.attr_value(gimli::DW_AT_abstract_origin)? {
+                    gimli::AttributeValue::UnitRef(origin) => unit.entry(origin).ok()?.attr_value(gimli::DW_AT_name),
+                    _ => None,
+                }
+            });
+            Some(dwarf.attr_string(&unit, name?).ok()?.to_string_lossy().into())
+        })
     }
 
     /// Why its debug information cannot be used, if it has some and that is so.
@@ -156,6 +203,15 @@ impl Image {
             _ => {}
         }
         functions.iter_mut().for_each(qualify);
+        // The start of a task's `poll` stands for the task, whose future is that function's first generic argument.
+        let is_poll = functions.last().is_some_and(|(name, ..)| name.starts_with("tokio::runtime::task::raw::poll"));
+        if is_poll
+            && self.symbols.get().is_some_and(|all| all.binary_search_by_key(&offset, |(range, _)| range.start).is_ok())
+        {
+            let symbol = functions.last().map(|(name, ..)| name.to_string()).filter(|name| name.contains('<'));
+            let future = symbol.or_else(|| self.full_name(offset).filter(|_| lines)).and_then(|name| future_of(&name));
+            functions.splice(..0, future.map(|future| (future.into(), None, 0)));
+        }
         functions
     }
 }

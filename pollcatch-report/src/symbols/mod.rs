@@ -12,5 +12,5 @@ pub use culprit::{Culprit, culprit, excuses, is_parked, is_stripped, passes_thro
 pub use debug_files::{DebugFiles, open_with_debug_file};
 pub use explain::{async_caller, calls, folded, system_call, waits_in_allocator, with_place};
 pub use image::{Image, hex};
-pub use names::{function, is_nameless, name};
+pub use names::{closure_depth, function, is_nameless, name};
 pub use owner::{Owner, is_system, owner};

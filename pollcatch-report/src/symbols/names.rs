@@ -59,12 +59,30 @@ pub fn function(symbol: &str) -> String {
     }
 }
 
+/// The future in `poll<FUTURE, SCHEDULER>`, without the box or the wrappers that it was spawned in.
+pub(super) fn future_of(poll: &str) -> Option<String> {
+    const WRAPPERS: [&str; 4] =
+        ["core::pin::Pin", "alloc::boxed::Box", "tracing::instrument::Instrumented", "pollcatch::wrap::CatchPolls"];
+    let mut rest = poll.split_once('<')?.1;
+    while let Some(inner) = WRAPPERS.iter().find_map(|wrapper| rest.strip_prefix(wrapper)?.strip_prefix('<')) {
+        rest = inner;
+    }
+    Some(
+        rest.trim_start_matches(['(', '<'])
+            .trim_start_matches("dyn ")
+            .split(['<', '>', ','])
+            .next()?
+            .trim_end_matches(':')
+            .into(),
+    )
+}
+
 fn is_closure(segment: &str) -> bool {
     ["{{closure", "{closure", "{async_"].iter().any(|start| segment.starts_with(start))
 }
 
 /// How many closures or `async` bodies deep in its function the symbol is.
-pub(super) fn closure_depth(symbol: &str) -> usize {
+pub fn closure_depth(symbol: &str) -> usize {
     symbol.rsplit("::").take_while(|segment| is_closure(segment)).count()
 }
 

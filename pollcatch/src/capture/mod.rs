@@ -16,4 +16,4 @@ mod system;
 
 #[cfg(has_tables)]
 pub(crate) use system::describe;
-pub(crate) use system::{Guest, Mailbox, Reader, Timer, cpu_time, sampling, threads};
+pub(crate) use system::{Frames, Guest, Mailbox, Reader, Shape, Timer, cpu_time, has_epoll, sampling, threads};

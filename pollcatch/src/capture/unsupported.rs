@@ -9,6 +9,10 @@ pub(crate) fn cpu_time(_: u32) -> Option<Duration> {
     None
 }
 
+pub(crate) fn has_epoll() -> bool {
+    false
+}
+
 pub(crate) fn threads() -> Vec<u32> {
     Vec::new()
 }
@@ -64,6 +68,37 @@ impl Guest {
     }
 }
 
+#[derive(Clone, Copy)]
+pub(crate) enum Frames {}
+
+pub(crate) struct Shape {
+    pub(crate) is_whole: bool,
+}
+
+impl Frames {
+    pub(crate) fn up_to(_: usize) -> Option<Frames> {
+        None
+    }
+
+    pub(crate) fn depth(self) -> usize {
+        match self {}
+    }
+
+    pub(crate) fn have(self, _: &Shape) -> bool {
+        match self {}
+    }
+
+    pub(crate) fn unwind(self) -> Shape {
+        match self {}
+    }
+}
+
+impl Shape {
+    pub(crate) fn calls(&self) -> impl Iterator<Item = u64> {
+        std::iter::empty()
+    }
+}
+
 pub(crate) struct Reader;
 
 impl Reader {
@@ -89,6 +124,10 @@ impl Reader {
 
     pub(crate) fn collect(&mut self, _: &Mailbox, _: impl FnMut(&Hit) -> bool, _: impl FnMut(Hit, Trace, &Reader)) {}
 
+    pub(crate) fn trace(&mut self, _: impl Iterator<Item = u64>, _: bool) -> Trace {
+        Trace::default()
+    }
+
     pub(crate) fn last_stack_has(&self, _: &[u64]) -> bool {
         false
     }
@@ -101,6 +140,10 @@ impl Call {
 
     pub(crate) fn futex(&self) -> Option<u64> {
         None
+    }
+
+    pub(crate) fn is_endless_wait(&self) -> bool {
+        false
     }
 
     pub(crate) fn is_epoll(&self) -> bool {

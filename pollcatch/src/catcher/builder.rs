@@ -3,10 +3,11 @@
 use super::cgroup::Quota;
 use super::dispatcher::Dispatcher;
 use super::long_poll::LongPoll;
+use super::parked::WaitFinding;
 use super::running::{Catcher, RUNNING, Threads, stop_at_exit};
-use super::shared::Shared;
+use super::shared::{SHORTEST_WAIT, Shared};
 use super::sink::files::{Files, OnFile};
-use super::sink::live::{Callback, Live, OnError};
+use super::sink::live::{Callback, Live, OnError, WaitCallback};
 use super::sink::recording::Writer;
 use super::sink::{Counting, Sink};
 use super::watchdog::Watchdog;
@@ -37,12 +38,15 @@ pub struct CatcherBuilder {
     lines: Option<bool>,
     targets: Option<bool>,
     on_long_poll: Option<Box<dyn Sink>>,
+    on_wait: Option<Box<dyn Sink>>,
     on_error: Option<OnError>,
     on_file: Option<OnFile>,
     #[cfg(feature = "upload")]
     upload: Option<(Arc<dyn object_store::ObjectStore>, String)>,
     /// More sinks, which get every poll.
     pub(crate) sinks: Vec<Box<dyn Sink>>,
+    /// Without it, awaits are watched but not recorded.
+    pub(crate) takes_snapshots: bool,
 }
 
 impl fmt::Debug for CatcherBuilder {
@@ -77,11 +81,13 @@ impl Catcher {
             lines: None,
             targets: None,
             on_long_poll: None,
+            on_wait: None,
             on_error: None,
             on_file: None,
             #[cfg(feature = "upload")]
             upload: None,
             sinks: Vec::new(),
+            takes_snapshots: true,
         }
     }
 }
@@ -102,6 +108,13 @@ impl CatcherBuilder {
     /// reported. A callback that is slow or panics delays or loses only reports, unless panics abort.
     pub fn on_long_poll(mut self, callback: impl FnMut(&LongPoll) + Send + 'static) -> CatcherBuilder {
         self.on_long_poll = Some(Box::new(Callback(callback)));
+        self
+    }
+
+    /// Calls back when tasks are found stuck, queueing, waiting for the blocking pool or leaking, on the same thread as
+    /// [`on_long_poll`](Self::on_long_poll). Each finding is told of once, and again only after it has gone away.
+    pub fn on_wait(mut self, callback: impl FnMut(&WaitFinding) + Send + 'static) -> CatcherBuilder {
+        self.on_wait = Some(Box::new(WaitCallback(callback)));
         self
     }
 
@@ -210,6 +223,9 @@ impl CatcherBuilder {
             polls_before: slots::poll_counts().total(),
             dropped_before: poll::dropped(),
             no_tables: crate::tasks::stand_in().err(),
+            no_awaits: crate::tasks::watch_wakers().err(),
+            has_lines: self.lines.unwrap_or_else(|| switch("POLLCATCH_LINES", true)),
+            started: clock::now(),
             ..Shared::default()
         });
         let (mut reader, quota) = (Reader::new(0), Quota::find());
@@ -232,9 +248,9 @@ impl CatcherBuilder {
         let (recording, writer) = writer.spawn()?;
         sinks.push(Box::new(recording));
         let (output, messages) = mpsc::channel();
-        let (lines, its) = (self.lines.unwrap_or_else(|| switch("POLLCATCH_LINES", true)), Arc::clone(&shared));
+        let (takes_snapshots, its) = (self.takes_snapshots, Arc::clone(&shared));
         let dispatcher =
-            shared.spawn("pollcatch-names", move || Dispatcher::run(its, &messages, sinks, quota, lines))?;
+            shared.spawn("pollcatch-names", move || Dispatcher::run(its, &messages, sinks, quota, takes_snapshots))?;
 
         let queue = ENDED.get_or_init(|| crossbeam_queue::ArrayQueue::new(QUEUE_LEN));
         while queue.pop().is_some() {}
@@ -242,6 +258,7 @@ impl CatcherBuilder {
         shared.set_threshold(threshold);
         let (targets, its) = (self.targets.unwrap_or_else(|| switch("POLLCATCH_TARGETS", true)), Arc::clone(&shared));
         let watchdog = shared.spawn("pollcatch-watch", move || Watchdog::run(its, output, targets))?;
+        crate::awaits::set_watching(shared.no_awaits.is_none().then(|| clock::Rate::get().ticks(SHORTEST_WAIT)));
         SETTINGS.set_catching(true);
 
         static AT_EXIT: Once = Once::new();
@@ -266,7 +283,7 @@ impl CatcherBuilder {
         let mut listeners: Vec<Box<dyn Sink>> = Vec::new();
         #[cfg(feature = "tracing")]
         listeners.push(Box::new(super::sink::live::Log));
-        listeners.extend(self.on_long_poll.take());
+        listeners.extend(self.on_long_poll.take().into_iter().chain(self.on_wait.take()));
         if !listeners.is_empty() || self.on_error.is_some() {
             let (live, thread) = Live::start(shared, listeners, self.on_error.take(), self.reports_per_second)?;
             writer.errors = Some(live.channel.clone());

@@ -1,12 +1,15 @@
 //! Turns what the watchdog caught into long polls with names, off the workers, and hands each to every sink.
 
+use super::census::Censor;
 use super::cgroup::Quota;
 use super::holders::Suspect;
+use super::live_waits::LiveWaits;
 use super::long_poll::LongPoll;
 use super::namer::Namer;
 use super::shared::Shared;
 use super::sink::Sink;
 use super::tracker::{Caught, Division, Entry};
+use super::victims::Charges;
 use super::watchdog::Message;
 use crate::clock::{self, Rate, Ticks};
 use crate::tasks::{HAS_HOOKS, Unreached};
@@ -16,15 +19,16 @@ use asprof_jfr::ThreadState;
 use pollcatch_report::causes::Places;
 use pollcatch_report::format::Gap;
 use pollcatch_report::text::printable;
-use pollcatch_report::{Activity, Coverage, Holder, Poll, PollSample, Shortage, Stack, WaitKind, symbols};
+use pollcatch_report::{Activity, Coverage, Holder, Poll, PollSample, Shortage, Stack, Victim, WaitKind, symbols};
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant, SystemTime};
 
-/// Reviews come at growing intervals between these, since most libraries are loaded with the program.
-const FIRST_REVIEW: Duration = Duration::from_millis(40);
+/// Reviews come one part in this of the run's age apart, between these bounds, so that a short run has enough of them.
+const REVIEW_AGE_PARTS: u32 = 12;
+const FIRST_REVIEW: Duration = Duration::from_millis(100);
 const LAST_REVIEW: Duration = Duration::from_secs(2);
 /// The indexes of lines are freed once no address has been new for this long.
 const NAMER_REST: Duration = Duration::from_secs(30);
@@ -36,6 +40,8 @@ pub(super) struct Dispatcher {
     places: Places,
     quota: Option<Quota>,
     unreached: Unreached,
+    censor: Option<Censor>,
+    waits: LiveWaits,
     /// The start, as a time of day, of each poll that has been passed on as stuck.
     stuck: HashMap<(u32, Ticks), i64>,
     gaps_told: BTreeSet<Gap>,
@@ -57,52 +63,65 @@ impl Dispatcher {
         messages: &Receiver<Message>,
         sinks: Vec<Box<dyn Sink>>,
         quota: Option<Quota>,
-        has_lines: bool,
+        takes_snapshots: bool,
     ) {
         if let Some(reason) = shared.no_tables {
             warn(format_args!("{}", Coverage::explain_no_tables(reason, cfg!(tokio_unstable))));
         }
         let mut this = Dispatcher {
-            shared,
             sinks,
-            namer: Namer::new(has_lines),
+            namer: Namer::new(shared.has_lines),
             places: Places::default(),
             quota,
             unreached: Unreached::default(),
             stuck: HashMap::new(),
             gaps_told: BTreeSet::new(),
+            censor: (takes_snapshots && shared.no_awaits.is_none()).then(Censor::default),
+            waits: LiveWaits::default(),
+            shared,
         };
-        let (mut gap, mut next_review, mut next_rest) =
-            (FIRST_REVIEW, Instant::now() + FIRST_REVIEW, Instant::now() + NAMER_REST);
+        let started = Instant::now();
+        let (mut next_review, mut next_rest) = (started + FIRST_REVIEW, started + NAMER_REST);
         loop {
             match messages.recv_timeout(next_review.saturating_duration_since(Instant::now())) {
                 Ok(Message::Caught(all)) => {
                     let count = all.len() as u64;
-                    all.into_iter().for_each(|(caught, suspects)| this.dispatch(caught, suspects));
+                    all.into_iter().for_each(|(caught, charges, suspects)| this.dispatch(caught, charges, suspects));
                     this.shared.in_flight.fetch_sub(count, Relaxed);
                 }
                 Ok(Message::Sync(done)) => {
-                    this.review();
+                    this.review(true);
                     this.sinks.iter_mut().for_each(|sink| sink.sync(&done));
                 }
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => break,
             }
             if Instant::now() >= next_review {
-                gap = (gap * 3 / 2).min(LAST_REVIEW);
-                this.review();
-                next_review = Instant::now() + gap;
+                let longest =
+                    if this.censor.as_ref().is_some_and(Censor::is_lively) { LAST_REVIEW / 2 } else { LAST_REVIEW };
+                this.review(false);
+                next_review = Instant::now() + (started.elapsed() / REVIEW_AGE_PARTS).clamp(FIRST_REVIEW, longest);
             }
             if Instant::now() >= next_rest {
                 next_rest = Instant::now() + NAMER_REST;
                 this.namer.rest();
             }
         }
-        this.review();
+        this.review(true);
     }
 
-    /// Looks for what is not covered, and says so once.
-    fn review(&mut self) {
+    /// Takes a snapshot of the tasks if one is due or `is_asked` for. Looks for what is not covered, and says so once.
+    fn review(&mut self, is_asked: bool) {
+        if let Some((snapshot, urgency)) =
+            self.censor.as_mut().and_then(|censor| censor.review(&self.shared, &mut self.namer, is_asked))
+        {
+            let news = self.waits.add(&snapshot, self.shared.threshold());
+            lock(&self.shared.counters).stuck_tasks = self.waits.stuck_tasks();
+            for sink in &mut self.sinks {
+                sink.snapshot(&snapshot, urgency, &self.waits);
+                news.iter().for_each(|finding| sink.wait(finding));
+            }
+        }
         self.quota.iter_mut().for_each(Quota::refresh);
         for gap in self.shared.open_gaps().into_iter().filter(|&gap| self.gaps_told.insert(gap)) {
             warn(format_args!("{}", gap.explain()));
@@ -123,7 +142,7 @@ impl Dispatcher {
         self.sinks.iter_mut().for_each(|sink| sink.status(&counters));
     }
 
-    fn dispatch(&mut self, caught: Caught, suspects: Option<Vec<Suspect>>) {
+    fn dispatch(&mut self, caught: Caught, charges: Charges, suspects: Option<Vec<Suspect>>) {
         let key = (caught.thread.id, caught.start);
         let age = Rate::get().duration(clock::now() - caught.start);
         let since_epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(age);
@@ -149,9 +168,31 @@ impl Dispatcher {
             };
             (poll.sought_holders, poll.holders) = (true, suspects.into_iter().map(holder).collect());
         }
+        poll.victims = self.victims(charges);
         poll.settle();
         let poll = LongPoll::new(poll, caught.start..caught.end, &mut self.places);
         self.sinks.iter_mut().for_each(|sink| sink.poll(&poll));
+    }
+
+    /// The worst first. Those beyond what a record holds are summed up in the last.
+    fn victims(&mut self, charges: Charges) -> Vec<Victim> {
+        let (rate, mut victims) = (Rate::get(), Vec::<Victim>::new());
+        let mut charges: Vec<_> = charges.into_iter().collect();
+        charges.sort_unstable_by_key(|(key, charge)| (std::cmp::Reverse(charge.total), *key));
+        for (rank, ((site, label), charge)) in charges.into_iter().enumerate() {
+            if rank + 1 < Poll::MAX_VICTIMS {
+                victims.push(Victim {
+                    stack: self.namer.site(site),
+                    label: crate::labels::by_number(label).map(Into::into),
+                    ..Victim::default()
+                });
+            }
+            victims.resize(victims.len().max(Poll::MAX_VICTIMS.min(rank + 1)), Victim::default());
+            let Some(last) = victims.last_mut() else { continue };
+            (last.tasks, last.total_ns) = (last.tasks + charge.tasks, last.total_ns + rate.nanos(charge.total));
+            last.max_ns = last.max_ns.max(rate.nanos(charge.longest));
+        }
+        victims
     }
 
     fn describe(&mut self, caught: &Caught, start_unix_ns: i64, age: Duration) -> Poll {
@@ -206,6 +247,7 @@ impl Dispatcher {
             cpu_ns: measured.map(|division| rate.nanos(division.cpu)),
             starved_ns: starved.as_nanos() as u64,
             shortage,
+            driver_unpolled_ns: rate.nanos(caught.driver_unpolled),
             unsampled: caught.unsampled,
             task_id: Some(caught.facts.task.id).filter(|&id| id != 0),
             label: text(caught.facts.label.into()),

@@ -3,7 +3,7 @@
 use crate::Activity;
 use crate::clock::Ticks;
 use pollcatch_report::causes::{Key, Places};
-use pollcatch_report::text::{Nanos, printable};
+use pollcatch_report::text::{Nanos, counted, printable};
 use pollcatch_report::{Blame, Frame, Holder, Poll, Source, Stack, Tally, Verdict, Wait, symbols};
 use std::fmt;
 use std::ops::Range;
@@ -166,6 +166,16 @@ impl LongPoll {
         fields.filter(|(field, _)| **field == *name).map(|(_, value)| &**value).next_back()
     }
 
+    /// How many tasks were ready to run during it, and waited a millisecond or more for a worker.
+    pub fn delayed_tasks(&self) -> u64 {
+        self.poll.victims.iter().map(|victim| victim.tasks).sum()
+    }
+
+    /// For how long no thread polled the runtime's sockets and timers during it, while the other workers slept.
+    pub fn driver_unpolled(&self) -> Duration {
+        Duration::from_nanos(self.poll.driver_unpolled_ns)
+    }
+
     /// Its length, what it did, and on which thread.
     pub(super) fn headline(&self) -> String {
         let (poll, thread) = (&self.poll, printable(self.thread_name()));
@@ -197,6 +207,12 @@ impl fmt::Display for LongPoll {
             lines.push(format!("{} {text}", Holder::introduction(holder.certain, rank)));
         }
         lines.extend(self.poll.lacks_holder().then(|| Holder::NONE.into()));
+        let longest = self.poll.victims.iter().map(|victim| victim.max_ns).max();
+        lines.extend(
+            longest
+                .map(|nanos| format!("delayed {}, by up to {}", counted(self.delayed_tasks(), "task"), Nanos(nanos))),
+        );
+        lines.extend(Poll::explain_driver(self.poll.driver_unpolled_ns));
         lines.extend((!self.poll.spans.is_empty()).then(|| format!("during {}", self.spans().join(", in "))));
         lines.iter().try_for_each(|line| write!(f, "\n    {}", printable(line)))
     }

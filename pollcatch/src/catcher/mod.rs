@@ -10,16 +10,22 @@
 //! never a worker's time.
 
 mod builder;
+mod census;
 mod cgroup;
 mod dispatcher;
 mod holders;
+mod ledger;
+mod live_waits;
 mod long_poll;
 mod looker;
 mod namer;
+mod outbox;
+mod parked;
 mod running;
 mod shared;
 mod sink;
 mod tracker;
+mod victims;
 mod watchdog;
 mod workers;
 
@@ -27,6 +33,9 @@ pub use builder::CatcherBuilder;
 #[cfg(feature = "tokio")]
 pub(crate) use builder::{DEFAULT_THRESHOLD, check_threshold};
 pub use long_poll::LongPoll;
+#[cfg(feature = "tokio")]
+pub(crate) use parked::tasks_of;
+pub use parked::{Tasks, WaitFinding, tasks};
 pub use running::{Catcher, counters};
 pub use shared::Counters;
 #[cfg(feature = "tokio")]

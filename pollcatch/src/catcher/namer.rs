@@ -1,6 +1,7 @@
 //! Gives a trace its functions and lines. Each address is looked up once.
 
-use crate::capture::{self, Step, Trace};
+use crate::awaits::sites::Site;
+use crate::capture::{self, Reader, Step, Trace};
 use pollcatch_report::symbols::{self, Image};
 use pollcatch_report::{Address, Frame, Module, Stack};
 use std::collections::HashMap;
@@ -23,6 +24,7 @@ pub(super) struct Namer {
     frames: HashMap<(u32, u32), Vec<Arc<Frame>>>,
     stacks: HashMap<Trace, Stack>,
     was_used: bool,
+    reader: Option<Reader>,
 }
 
 /// The module's file, unless another has taken its place.
@@ -85,6 +87,25 @@ impl Namer {
         }
         frames.extend((!trace.whole && !frames.is_empty()).then(|| Arc::new(Frame::cut())));
         self.stacks.entry(trace.clone()).or_insert(frames.into_iter().collect()).clone()
+    }
+
+    fn addresses(&mut self, addresses: impl Iterator<Item = u64>, whole: bool) -> Stack {
+        let trace = self.reader.get_or_insert_with(|| Reader::new(0)).trace(addresses, whole);
+        self.stack(&trace)
+    }
+
+    /// The stack of an await, from the waker's `clone` out to the task's poll. Each is looked up once in a process.
+    pub(super) fn site(&mut self, site: Site) -> Stack {
+        let Some(known) = site.known() else { return Stack::default() };
+        known.named.get().cloned().unwrap_or_else(|| {
+            let stack = self.addresses(known.shape.calls(), known.shape.is_whole);
+            known.named.get_or_init(|| stack).clone()
+        })
+    }
+
+    /// The function that starts at this address, which may be 0 for none.
+    pub(super) fn function(&mut self, start: u64) -> Stack {
+        self.addresses((start != 0).then_some(start).into_iter(), true)
     }
 
     /// Frees the indexes of lines if no address has been new since the last call.

@@ -49,8 +49,11 @@ pub(super) static RUNNING: Mutex<Option<Arc<Shared>>> = Mutex::new(None);
 
 /// The counters of the running [`Catcher`], such as that of `#[pollcatch::main]`.
 pub fn counters() -> Option<Counters> {
-    let running = (!is_forked_child()).then(|| lock(&RUNNING).clone())?;
-    running.map(|shared| shared.counters())
+    running().map(|shared| shared.counters())
+}
+
+pub(super) fn running() -> Option<Arc<Shared>> {
+    (!is_forked_child()).then(|| lock(&RUNNING).clone())?
 }
 
 fn wait_until(limit: Duration, done: impl Fn() -> bool) {
@@ -109,6 +112,14 @@ impl Catcher {
         self.shared.set_threshold(threshold);
     }
 
+    /// Notes where the tasks are, as the last word on them. It is called just before their runtime shuts down.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn note_parting(&self) {
+        if !is_forked_child() && self.shared.no_awaits.is_none() {
+            *lock(&self.shared.parting) = Some(super::census::take(&self.shared, |_| true));
+        }
+    }
+
     /// Finishes the file, and waits up to 2 s for the last callbacks and uploads.
     ///
     /// # Errors
@@ -128,6 +139,7 @@ impl Catcher {
         let are_whole = ours.map(|thread| thread.join().is_ok()) == [true; 2];
         let written = writer.join().ok().filter(|_| are_whole);
         SETTINGS.threshold.set(Ticks::NEVER);
+        crate::awaits::set_watching(None);
         *lock(&RUNNING) = None;
         wait_until(Duration::from_secs(2), || others.iter().all(JoinHandle::is_finished));
         others.into_iter().filter(JoinHandle::is_finished).for_each(|thread| _ = thread.join());

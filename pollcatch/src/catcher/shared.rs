@@ -1,6 +1,8 @@
 //! What a `Catcher`'s threads share.
 
+use super::ledger::Ledger;
 use super::workers::Workers;
+use crate::awaits::Census;
 use crate::clock::{Rate, Ticks};
 use crate::poll::{self, SETTINGS, slots};
 use crate::{capture, lock};
@@ -29,6 +31,8 @@ pub struct Counters {
     pub excused: u64,
     /// Polls that are stuck now: over the threshold and over a second, and not excused. It goes down as well as up.
     pub stuck: u64,
+    /// Tasks that are stuck now, having waited over a second for a lock, a permit or room in a channel.
+    pub stuck_tasks: u64,
     /// Records of long polls that did not reach the file.
     pub lost: u64,
     /// Live reports skipped, because of the rate limit or a slow callback.
@@ -44,6 +48,9 @@ pub struct Counters {
     /// Finished files that never reached the callback or the store, as when the disk budget deleted them first.
     pub files_dropped: u64,
 }
+
+/// A wait or a delay that is shorter than this is not counted.
+pub(super) const SHORTEST_WAIT: Duration = Duration::from_millis(1);
 
 /// Answered, with whether the file is whole, once every poll that ended before it has reached every sink.
 pub(super) type SyncRequest = mpsc::Sender<bool>;
@@ -64,6 +71,13 @@ pub(super) struct Shared {
     pub(super) gaps: Mutex<BTreeSet<Gap>>,
     /// Why the task tables are not stood in, if they are not.
     pub(super) no_tables: Option<&'static str>,
+    /// Why awaits are not watched, if they are not.
+    pub(super) no_awaits: Option<String>,
+    pub(super) has_lines: bool,
+    pub(super) started: Ticks,
+    pub(super) ledger: Mutex<Ledger>,
+    /// Where the tasks were as the root future returned, before its runtime shut down.
+    pub(super) parting: Mutex<Option<Census>>,
     /// The copies of Tokio in the process that we did not reach.
     pub(super) unreached: Mutex<Vec<String>>,
     /// The `Catcher`'s own threads.

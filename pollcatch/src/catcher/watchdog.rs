@@ -2,9 +2,12 @@
 
 use super::holders::Suspect;
 use super::looker::{Looker, open_poll};
-use super::shared::{Shared, SyncRequest};
-use super::tracker::{Caught, Look, Observation, Reading, Sighting, Timed, Tracker, View};
+use super::outbox::Outbox;
+use super::shared::{SHORTEST_WAIT, Shared, SyncRequest};
+use super::tracker::{Caught, Look, Observation, Others, Reading, Sighting, Timed, Tracker, View};
+use super::victims::Charges;
 use super::workers::Workers;
+use crate::awaits::{Delay, Event, POOL_EVENTS, Wait};
 use crate::capture;
 use crate::clock::{self, Rate, Ticks};
 use crate::poll::{self, ENDED, Ended, Facts, SETTINGS, Slot, slots};
@@ -30,8 +33,8 @@ const PAUSE_CPU_RATIO: u64 = 3;
 const HOLDER_LINGER: Duration = Duration::from_millis(10);
 
 pub(super) enum Message {
-    /// Each with the suspected holders of its lock, if they were sought.
-    Caught(Vec<(Caught, Option<Vec<Suspect>>)>),
+    /// Each with the tasks that it delayed, and the suspected holders of its lock if they were sought.
+    Caught(Vec<(Caught, Charges, Option<Vec<Suspect>>)>),
     Sync(SyncRequest),
 }
 
@@ -46,8 +49,7 @@ pub(super) struct Watchdog {
     slots: Vec<&'static Slot>,
     /// By slot, its owner as last read.
     threads: Vec<os::Thread>,
-    /// Polls that wait for an inquiry to end.
-    held: Vec<Caught>,
+    outbox: Outbox,
     /// When the next round should have begun, and this thread's runnable time at a recent one.
     expected: Ticks,
     runnable: Option<Duration>,
@@ -70,7 +72,7 @@ impl Watchdog {
             rate,
             slots: Vec::new(),
             threads: Vec::new(),
-            held: Vec::new(),
+            outbox: Outbox::default(),
             expected: Ticks::NEVER,
             runnable: None,
             cpu: Ticks::ZERO,
@@ -121,12 +123,15 @@ impl Watchdog {
             self.tracker.set_times(SETTINGS.threshold.get(), self.rate.ticks(millisecond), self.rate.ticks(gap));
         }
 
+        // First, so that each poll which a delay overlaps is either open in the views or has ended in the queue.
+        let events = self.events();
         let views = self.views();
         let timed = self.drain();
         let sightings = self.samples(&views, &timed);
         let now = clock::now();
         let pause = self.pause(now, is_checking);
-        let mut actions = self.tracker.step(now, Observation { views, timed, sightings, pause, is_settling, is_last });
+        let mut actions =
+            self.tracker.step(now, Observation { views: views.clone(), timed, sightings, pause, is_settling, is_last });
         self.looker.inquiries.advance(now, self.rate.ticks(HOLDER_LINGER), is_settling, &mut self.looker.reader);
 
         let sightings: Vec<Sighting> = actions.looks.iter().filter_map(|look| self.look(look)).collect();
@@ -137,10 +142,22 @@ impl Watchdog {
                 .caught
                 .extend(self.tracker.step(now, Observation { sightings, pause, ..Observation::default() }).caught);
         }
-        self.pass_on(actions.caught, is_settling);
+        let shortest = self.rate.ticks(SHORTEST_WAIT);
+        self.outbox.update(actions.caught, &views, shortest);
+        SETTINGS.set_old_poll(views.iter().any(|view| view.poll.is_some_and(|start| view.at - start.at >= shortest)));
+        for (thread, event) in events {
+            match event {
+                // A record can be left from an earlier `Catcher`.
+                Event::Delay(Delay { period, .. }) | Event::Wait(Wait { period, .. })
+                    if period.start < self.shared.started => {}
+                Event::Delay(delay) => self.outbox.charge(&delay, thread, shortest),
+                Event::Wait(wait) => lock(&self.shared.ledger).add(wait),
+            }
+        }
+        self.pass_on(now, shortest, is_settling);
         syncs.into_iter().for_each(|sync| _ = self.output.send(Message::Sync(sync)));
         let inquiry = (!self.looker.inquiries.is_idle()).then(|| now + self.tracker.rules.period() / 2);
-        actions.wake.into_iter().chain(inquiry).min()
+        actions.wake.into_iter().chain(inquiry).chain(self.outbox.due(self.rate)).min()
     }
 
     fn check_conditions(&mut self) {
@@ -152,8 +169,15 @@ impl Watchdog {
         self.shared.note_gap(Gap::Running, is_intact && slots::TIMER_REFUSED.load(Relaxed));
     }
 
-    fn views(&mut self) -> Vec<View> {
+    /// Each with the thread that it came from.
+    fn events(&mut self) -> Vec<(u32, Event)> {
         slots::refresh(&mut self.slots);
+        let queues =
+            self.slots.iter().map(|slot| (slot.thread_id.load(Relaxed), &slot.events)).chain([(0, &POOL_EVENTS)]);
+        queues.flat_map(|(thread, events)| events.drain().map(move |event| (thread, event))).collect()
+    }
+
+    fn views(&mut self) -> Vec<View> {
         self.threads.resize_with(self.slots.len(), os::Thread::default);
         let (at, rate) = (clock::now(), self.rate);
         let view = |(slot, thread): (&&Slot, &mut os::Thread)| {
@@ -203,23 +227,25 @@ impl Watchdog {
 
     fn look(&mut self, look: &Look) -> Option<Sighting> {
         let sighting = self.looker.look(look, &self.slots)?;
-        let facts = sighting.facts?;
-        let others = self.workers.others(&self.slots, look.slot, &facts);
-        Some(Sighting { facts: Some(self.counted(facts)), others, ..sighting })
+        let facts = self.counted(sighting.facts?);
+        let is_driver_unpolled =
+            self.workers.is_driver_unpolled(&self.slots, look.slot, &facts, &mut self.looker.reader);
+        let others = Others { is_driver_unpolled, ..self.workers.others(&self.slots, look.slot, &facts) };
+        Some(Sighting { facts: Some(facts), others, ..sighting })
     }
 
-    fn pass_on(&mut self, caught: Vec<Caught>, is_settling: bool) {
-        self.held.extend(caught);
+    fn pass_on(&mut self, now: Ticks, shortest: Ticks, is_settling: bool) {
         let inquiries = &self.looker.inquiries;
-        let is_ready = |caught: &mut Caught| is_settling || !inquiries.is_pending(caught.thread.id);
-        let mut ready: Vec<Caught> = self.held.extract_if(.., is_ready).collect();
+        let mut ready = self
+            .outbox
+            .release((now, self.rate, shortest), is_settling, |caught| !inquiries.is_pending(caught.thread.id));
         let room = MAX_IN_FLIGHT.saturating_sub(self.shared.in_flight.load(Relaxed)) as usize;
-        ready.drain(room.min(ready.len())..).for_each(|dropped| poll::count_dropped(dropped.end - dropped.start));
+        ready.drain(room.min(ready.len())..).for_each(|(dropped, _)| poll::count_dropped(dropped.end - dropped.start));
         if !ready.is_empty() {
             self.shared.in_flight.fetch_add(ready.len() as u64, Relaxed);
-            let with_suspects = |caught: Caught| {
+            let with_suspects = |(caught, charges): (Caught, Charges)| {
                 let suspects = inquiries.suspects(caught.thread.id, caught.start..caught.end);
-                (caught, suspects)
+                (caught, charges, suspects)
             };
             let _ = self.output.send(Message::Caught(ready.into_iter().map(with_suspects).collect()));
         }

@@ -1,15 +1,21 @@
 //! Which threads run a runtime's workers, as far as their slots show it.
 
 use super::tracker::Others;
-use crate::poll::{Facts, Job, Runtime, Slot};
+use crate::capture::{self, Reader, State};
+use crate::clock::{self, Ticks};
+use crate::poll::{Facts, Job, Runtime, SETTINGS, Slot};
 use crate::tasks::is_worker_of;
 use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
 
 /// Remembers what it has read of each slot's job, since that takes a system call.
 #[derive(Default)]
 pub(super) struct Workers {
     /// By slot: a job, a scheduler, and whether the one is a worker's loop of the other.
     known: Vec<(Job, u64, bool)>,
+    last_driver: u32,
+    /// Whether the process has an I/O driver at all.
+    has_driver: Option<bool>,
 }
 
 impl Workers {
@@ -60,6 +66,39 @@ impl Workers {
         }
         // `block_in_place` hands the worker to a new job, whose closure holds the same pointer as this thread's.
         let later = slots.iter().map(|slot| slot.job()).filter(|other| other.key == job.key && other.start > job.start);
-        Others { took_over: later.map(|other| other.start).min() }
+        Others { took_over: later.map(|other| other.start).min(), is_driver_unpolled: false }
+    }
+
+    /// Whether every other worker is asleep, and none of them in the I/O driver. Nothing can then wake the runtime.
+    pub(super) fn is_driver_unpolled(
+        &mut self,
+        slots: &[&'static Slot],
+        index: usize,
+        facts: &Facts,
+        reader: &mut Reader,
+    ) -> bool {
+        let Facts { job, runtime: Runtime { scheduler, workers, .. }, .. } = *facts;
+        let loops = if scheduler != 0 && workers > 1 { self.loops(slots, job, scheduler) } else { return false };
+        // A worker that is in a long poll too does not poll the driver either, but is no sleeper.
+        let (polling, idle): (Vec<&Slot>, Vec<&Slot>) =
+            loops.values().partition(|slot| slot.start.get() != Ticks::ZERO);
+        let is_long = |slot: &&Slot| {
+            clock::now() - slot.start.get() >= SETTINGS.threshold.get() / 4 && slot.start.get() != Ticks::ZERO
+        };
+        if loops.len() != workers as usize
+            || idle.is_empty()
+            || !polling.iter().all(is_long)
+            || !polling.iter().any(|slot| slot.index == index)
+        {
+            return false;
+        }
+        // The one that had the driver last time most likely still has.
+        let mut threads: Vec<u32> = idle.iter().map(|slot| slot.thread_id.load(Relaxed)).collect();
+        threads.sort_by_key(|&thread| thread != self.last_driver);
+        let is_asleep = |state| matches!(state, Some(State::Blocked(Some(call))) if call.is_endless_wait());
+        match threads.into_iter().find(|&thread| !is_asleep(reader.state(thread))) {
+            Some(thread) => (self.last_driver = thread, false).1,
+            None => *self.has_driver.get_or_insert_with(capture::has_epoll),
+        }
     }
 }

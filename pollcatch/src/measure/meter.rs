@@ -32,6 +32,8 @@ impl Times {
 #[derive(Debug)]
 struct Tap {
     task: Waker,
+    /// The data and the table of the waker that `task` is a clone of. A clone may have others, and so not `will_wake`.
+    source: [usize; 2],
     /// In ticks, or 0.
     woken: AtomicU64,
 }
@@ -147,8 +149,9 @@ impl<L: Level, P: Probe> Meter<L, P> {
         self.end_gap(start);
         self.times.polls += 1;
         self.last_poll.0 = start;
-        if L::WAKES && !self.tap.as_ref().is_some_and(|(tap, _)| tap.task.will_wake(context.waker())) {
-            let tap = Arc::new(Tap { task: context.waker().clone(), woken: AtomicU64::new(0) });
+        let source = [context.waker().data().addr(), std::ptr::from_ref(context.waker().vtable()).addr()];
+        if L::WAKES && self.tap.as_ref().is_none_or(|(tap, _)| tap.source != source) {
+            let tap = Arc::new(Tap { task: context.waker().clone(), source, woken: AtomicU64::new(0) });
             self.tap = Some((Arc::clone(&tap), tap.into()));
         }
         let Meter { times, last_poll, tap, probe: Some(probe), .. } = self else { return Poll::Pending };

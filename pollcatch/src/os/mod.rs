@@ -3,9 +3,11 @@
 mod shared;
 #[cfg_attr(not(target_os = "linux"), path = "thread_unsupported.rs")]
 mod thread;
+mod zeroed;
 
 pub(crate) use shared::*;
 pub(crate) use thread::*;
+pub(crate) use zeroed::*;
 
 /// What a thread has used so far.
 #[derive(Clone, Copy, Debug, Default)]

@@ -113,3 +113,23 @@ pub(crate) fn read(address: u64, into: &mut [u8]) -> usize {
         unsafe { libc::syscall(libc::SYS_process_vm_readv, libc::getpid(), &local, 1usize, &remote, 1usize, 0usize) };
     copied.max(0) as usize
 }
+
+/// The same for up to 1,024 addresses, in a few calls. `None` for one that is not mapped.
+#[cfg(has_tables)]
+pub(crate) fn read_each<const N: usize>(addresses: &[u64]) -> Vec<Option<[u64; N]>> {
+    let piece = |&address: &u64| libc::iovec { iov_base: address as *mut libc::c_void, iov_len: 8 * N };
+    let (remote, mut words): (Vec<libc::iovec>, _) =
+        (addresses.iter().map(piece).collect(), vec![[0u64; N]; addresses.len()]);
+    let mut found = Vec::with_capacity(addresses.len());
+    while let Some(rest @ [_, ..]) = remote.get(found.len()..) {
+        let local = libc::iovec { iov_base: words.as_mut_ptr().cast(), iov_len: 8 * N * rest.len() };
+        // SAFETY: the kernel checks the sources, and writes only `words`, which has room for them all.
+        let copied = unsafe {
+            libc::syscall(libc::SYS_process_vm_readv, libc::getpid(), &local, 1usize, rest.as_ptr(), rest.len(), 0usize)
+        };
+        // It stops at the first that is not mapped.
+        found.extend(words[..copied.max(0) as usize / (8 * N)].iter().copied().map(Some));
+        found.extend((found.len() < addresses.len()).then_some(None));
+    }
+    found
+}

@@ -220,6 +220,7 @@ impl Local {
             cpu: [slot.cpu_mark(), CpuMark { read_ns: usage.cpu_ns, polled: Ticks::ZERO }],
             slept: self.meter.has_slept(usage),
         };
+        SETTINGS.last_long_end.set(end);
         if queue.push(ended).is_err() {
             count_dropped(end - start);
         }

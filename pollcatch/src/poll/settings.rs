@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::Duration;
 
-/// Only the `Catcher` and its watchdog write it, but for a thread that wakes the watchdog.
+/// Only the `Catcher` and its watchdog write it, but for a thread that wakes the watchdog or ends a long poll.
 #[repr(align(128))]
 pub(crate) struct Settings {
     catching: AtomicBool,
@@ -16,6 +16,9 @@ pub(crate) struct Settings {
     wakes: AtomicU32,
     /// `Ticks::NEVER` without a `Catcher`.
     pub(crate) threshold: SharedTicks,
+    /// When the last long poll ended, and whether the watchdog sees one that may turn out long.
+    pub(super) last_long_end: SharedTicks,
+    has_old_poll: AtomicBool,
 }
 
 pub(crate) static SETTINGS: Settings = Settings {
@@ -23,12 +26,25 @@ pub(crate) static SETTINGS: Settings = Settings {
     asleep: AtomicBool::new(false),
     wakes: AtomicU32::new(0),
     threshold: SharedTicks::new(Ticks::NEVER),
+    last_long_end: SharedTicks::new(Ticks::ZERO),
+    has_old_poll: AtomicBool::new(false),
 };
 
 impl Settings {
     #[inline(always)]
     pub(crate) fn is_catching(&self) -> bool {
         self.catching.load(Relaxed)
+    }
+
+    /// A task that was woken after this was delayed by no long poll.
+    pub(crate) fn long_until(&self) -> Ticks {
+        if self.has_old_poll.load(Relaxed) { Ticks::NEVER } else { self.last_long_end.get() }
+    }
+
+    pub(crate) fn set_old_poll(&self, has_old_poll: bool) {
+        if self.has_old_poll.load(Relaxed) != has_old_poll {
+            self.has_old_poll.store(has_old_poll, Relaxed);
+        }
     }
 
     /// Also wakes the watchdog, for its first round or its last.

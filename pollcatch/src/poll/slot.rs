@@ -1,5 +1,6 @@
 //! What one thread shares with the watchdog.
 
+use crate::awaits::{Events, Spares};
 use crate::capture::{Mailbox, Timer};
 use crate::clock::{Rate, SharedTicks, Ticks};
 use crate::os::{SharedRef, Thread};
@@ -122,6 +123,8 @@ pub(crate) struct Slot {
     pub(crate) index: usize,
     /// The kernel's id for the owner.
     pub(crate) thread_id: AtomicU32,
+    pub(crate) spares: Spares,
+    pub(crate) events: Events,
     pub(crate) mailbox: Mailbox,
     /// Locked by the thread only when it takes the slot, at its first poll, and when it exits.
     pub(crate) owner: Mutex<Owner>,

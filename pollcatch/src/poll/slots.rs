@@ -54,6 +54,9 @@ impl Slot {
 
     /// Starts sampling the calling thread, whose slot this is. `tag` runs in the signal handler.
     pub(super) fn attach(&'static self, tag: fn() -> [u64; 4]) {
+        if crate::awaits::is_watching() {
+            self.events.prepare();
+        }
         let timer = self.mailbox.attach(tag);
         TIMER_REFUSED.fetch_or(timer.is_none(), Relaxed);
         let slots = lock(&SLOTS);

@@ -29,10 +29,17 @@ impl Drop for Polling<'_> {
 }
 
 /// Times `poll`, which polls a task of the runtime with this number. `describe` is called if that is new to the thread.
+///
+/// `poll` gets the thread's slot, if the poll is being timed.
 #[inline(always)]
-pub(crate) fn run_task(task: Task, runtime: u64, describe: impl FnOnce() -> Runtime, poll: impl FnOnce()) {
+pub(crate) fn run_task(
+    task: Task,
+    runtime: u64,
+    describe: impl FnOnce() -> Runtime,
+    poll: impl FnOnce(Option<&'static Slot>),
+) {
     if !SETTINGS.is_catching() || !is_ready() {
-        return poll();
+        return poll(None);
     }
     with_local(
         #[inline(always)]
@@ -43,7 +50,7 @@ pub(crate) fn run_task(task: Task, runtime: u64, describe: impl FnOnce() -> Runt
             }
             local.enter(Kind::Task, crate::os::stack_position(), || task);
             let polling = Polling(local);
-            poll();
+            poll(local.watched.get());
             drop(polling);
             if let Some(outer) = outer {
                 resume(local, outer);

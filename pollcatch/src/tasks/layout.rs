@@ -7,8 +7,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 /// The places in a table of the functions that we stand in for.
 pub(super) const POLL: usize = 0;
-pub(super) const DEALLOC: usize = 2;
 pub(super) const TRY_READ_OUTPUT: usize = 3;
+pub(super) const SHUTDOWN: usize = 6;
 /// How many functions a table starts with.
 pub(super) const FUNCTIONS: usize = 7;
 /// The places of the offsets that follow. The last is there only with `--cfg tokio_unstable`.

@@ -2,6 +2,7 @@
 //!
 //! Every poll of every task is a call through a table of functions. `layout` says what such a table looks like, `probe`
 //! checks that on tasks of our own, `tables` finds them all, and `stand_in` has the functions that go in them.
+//! Every use of a task's waker goes through one more table, which `waker` stands in.
 
 #[cfg(has_tables)]
 mod copies;
@@ -15,6 +16,10 @@ mod probe;
 mod stand_in;
 #[cfg(has_tables)]
 mod tables;
+#[cfg(has_tables)]
+mod waker;
+#[cfg(has_tables)]
+mod waker_table;
 
 #[cfg(has_tables)]
 pub(crate) use copies::Unreached;
@@ -22,6 +27,8 @@ pub(crate) use copies::Unreached;
 pub use hooks::{instrument, spawn};
 #[cfg(has_tables)]
 pub(crate) use layout::is_worker_of;
+#[cfg(has_tables)]
+pub(crate) use stand_in::states;
 
 use crate::environment::switch;
 use std::sync::OnceLock;
@@ -44,6 +51,14 @@ pub(crate) fn stand_in() -> Result<(), &'static str> {
     STANDING.get_or_init(attempt).as_ref().map(drop).map_err(String::as_str)
 }
 
+/// Stands in the wakers' table too, unless that has been tried. The error says why awaits cannot be watched.
+pub(crate) fn watch_wakers() -> Result<(), String> {
+    static WATCHING: OnceLock<Result<(), String>> = OnceLock::new();
+    stand_in()?;
+    switch("POLLCATCH_AWAITS", true).then_some(()).ok_or("POLLCATCH_AWAITS=off is set")?;
+    WATCHING.get_or_init(tables::take_over_wakers).clone()
+}
+
 /// The id of the Tokio task that this thread is polling, or 0.
 #[inline]
 pub(crate) fn current_id() -> u64 {
@@ -58,6 +73,14 @@ pub(crate) fn current_id() -> u64 {
 mod tables {
     pub(super) fn take_over() -> Result<(), String> {
         Err("this platform is not supported".into())
+    }
+
+    pub(super) fn take_over_wakers() -> Result<(), String> {
+        take_over()
+    }
+
+    pub(crate) fn states(_: &[u64]) -> Vec<Option<crate::awaits::TaskState>> {
+        Vec::new()
     }
 
     pub(crate) fn is_worker_of(_: u64, _: u64) -> bool {
@@ -75,4 +98,4 @@ mod tables {
 }
 
 #[cfg(not(has_tables))]
-pub(crate) use tables::{Unreached, is_worker_of};
+pub(crate) use tables::{Unreached, is_worker_of, states};

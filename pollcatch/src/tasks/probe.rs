@@ -73,7 +73,11 @@ fn run_tasks(runtime: &Runtime) {
 }
 
 fn ensure(is_so: bool, what: &str) -> Result<(), String> {
-    is_so.then_some(()).ok_or_else(|| format!("this build of Tokio has a layout that we do not know ({what})"))
+    is_so.then_some(()).ok_or_else(|| unknown(what))
+}
+
+fn unknown(what: &str) -> String {
+    format!("this build of Tokio has a layout that we do not know ({what})")
 }
 
 /// A `JoinHandle` is a pointer to its task's header.
@@ -92,11 +96,11 @@ impl Prober {
         runtime.map(Prober).map_err(|error| format!("a runtime to check Tokio's layout on could not be built: {error}"))
     }
 
-    /// `tables` are the addresses of all that have the shape of one.
-    pub(super) fn check(&self, tables: &[u64]) -> Result<(), String> {
+    /// `tables` are the addresses of all that have the shape of one. Returns the address of the wakers' table.
+    pub(super) fn check(&self, tables: &[u64]) -> Result<u64, String> {
         let Probe { mut handle, line, seen } = Probe::start(&self.0);
         let Seen { waker, future, .. } = std::mem::take(&mut *crate::lock(&seen));
-        let (Some(waker), Some(header)) = (waker, pointer_of(&handle)) else { return ensure(false, "the first poll") };
+        let (Some(waker), Some(header)) = (waker, pointer_of(&handle)) else { return Err(unknown("the first poll")) };
         let len = future.wrapping_sub(header.address());
         let is_header = waker.data().cast() == header.0.as_ptr().cast_const() && header.address() % TASK_ALIGNMENT == 0;
         ensure(is_header && (OWNER + 8..NEAR).contains(&len), "the header's address")?;
@@ -124,9 +128,12 @@ impl Prober {
         for (place, word) in SPIES.iter().enumerate() {
             word.store(spies.get(place).map_or_else(|| entry(place), |&spy| spy as usize as u64), Relaxed);
         }
-        // SAFETY: that word points to the task's table, and the copy does all that the table does, for ever. The task is
-        // idle, and no other thread knows of it.
-        unsafe { header.0.as_ptr().add(TABLE as usize).cast::<*const AtomicU64>().write_volatile(SPIES.as_ptr()) };
+        // SAFETY: that word points to the task's table, and the copy does all that the table does, for ever. Each task is
+        // of that one type and idle, and no other thread knows of it.
+        let spy_on = |task: Header| unsafe {
+            task.0.as_ptr().add(TABLE as usize).cast::<*const AtomicU64>().write_volatile(SPIES.as_ptr())
+        };
+        spy_on(header);
         let is_pending = Pin::new(&mut handle).poll(&mut Context::from_waker(Waker::noop())).is_pending();
         ensure(is_pending && LAST_SPY.load(Relaxed) == TRY_READ_OUTPUT as u64, "the order of a table's functions")?;
         waker.wake_by_ref();
@@ -134,9 +141,13 @@ impl Prober {
         run_tasks(&self.0);
         let Seen { state: polled, spy, .. } = *crate::lock(&seen);
         ensure(polled & RUNNING != 0 && state() & COMPLETE != 0, "the state of a polled task")?;
-        drop((handle, waker));
+        let wakers = std::ptr::from_ref(waker.vtable()).expose_provenance() as u64;
+        let other = Prober::new()?;
+        let doomed = Probe::start(&other.0);
+        pointer_of(&doomed.handle).into_iter().for_each(spy_on);
+        drop(other);
         ensure(
-            [spy, LAST_SPY.load(Relaxed)] == [POLL, DEALLOC].map(|place| place as u64),
+            [spy, LAST_SPY.load(Relaxed)] == [POLL, SHUTDOWN].map(|place| place as u64),
             "the order of a table's functions",
         )?;
 
@@ -144,7 +155,7 @@ impl Prober {
         // SAFETY: a job's handle is of the same type as a task's, and keeps its header alive.
         let is_job =
             pointer_of(&job).is_some_and(|job| unsafe { tables.contains(&job.word(TABLE)) && job.word(OWNER) == 0 });
-        ensure(is_job, "a blocking job's header")
+        ensure(is_job, "a blocking job's header").map(|()| wakers)
     }
 
     /// Checks, once the tables are stood in, that a task's poll comes through us with the right id.

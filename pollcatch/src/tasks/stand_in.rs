@@ -3,6 +3,8 @@
 //! They stay for the life of the process, and without a `Catcher` only pass the call on.
 
 use super::layout::*;
+use super::waker::Held;
+use crate::awaits::{self, Polling, Status, TaskKey, TaskState};
 use crate::poll::{self, Runtime, SETTINGS, Task};
 use std::cell::Cell;
 use std::ffi::c_void;
@@ -16,7 +18,7 @@ struct Original {
     /// The table's address, or 0 in an empty place.
     address: u64,
     poll: unsafe fn(Header),
-    dealloc: unsafe fn(Header),
+    shutdown: unsafe fn(Header),
     try_read_output: unsafe fn(Header, *mut (), &Waker),
     id_offset: u32,
     scheduler_offset: u32,
@@ -24,6 +26,13 @@ struct Original {
     location_offset: u32,
     /// The bytes of a task up to its trailer.
     len: u32,
+}
+
+impl Original {
+    #[inline(always)]
+    fn key(&self, task: Header) -> Option<TaskKey> {
+        TaskKey::new(task.address(), self.len)
+    }
 }
 
 /// An open hash table, by address. It is a power of two long, and mostly empty.
@@ -51,7 +60,7 @@ pub(super) unsafe fn remember(tables: &[u64], has_locations: bool) {
         Original {
             address,
             poll: std::mem::transmute::<u64, unsafe fn(Header)>(entry(POLL)),
-            dealloc: std::mem::transmute::<u64, unsafe fn(Header)>(entry(DEALLOC)),
+            shutdown: std::mem::transmute::<u64, unsafe fn(Header)>(entry(SHUTDOWN)),
             try_read_output: std::mem::transmute::<u64, unsafe fn(Header, *mut (), &Waker)>(entry(TRY_READ_OUTPUT)),
             id_offset: entry(ID_OFFSET) as u32,
             scheduler_offset: entry(SCHEDULER_OFFSET) as u32,
@@ -74,7 +83,7 @@ pub(super) unsafe fn remember(tables: &[u64], has_locations: bool) {
 
 /// In the order of their places in a table.
 pub(super) fn functions() -> [u64; 3] {
-    [poll as *const (), dealloc as *const (), try_read_output as *const ()].map(|function| function as u64)
+    [poll as *const (), try_read_output as *const (), shutdown as *const ()].map(|function| function as u64)
 }
 
 #[inline(always)]
@@ -98,7 +107,7 @@ unsafe fn original(task: Header) -> &'static Original {
     unsafe { find(task.word(TABLE)).unwrap_unchecked() }
 }
 
-/// The task is alive until its own `poll` is called, and must not be touched after that.
+/// The task is alive until its own `poll` is called, and is touched after that only while it is `Held`.
 unsafe fn poll(task: Header) {
     // SAFETY: Tokio keeps to `poll`'s terms. Each offset is one that the task's own table gives.
     unsafe {
@@ -114,7 +123,19 @@ unsafe fn poll(task: Header) {
         let spawned_at = (cfg!(tokio_unstable) && original.location_offset != 0)
             .then(|| &*(task.word(original.location_offset.into()) as *const Location<'static>));
         let describe = || runtime(owner, task.word(original.scheduler_offset.into()));
-        poll::run_task(Task { id, spawned_at }, owner, describe, || (original.poll)(task));
+        poll::run_task(
+            Task { id, spawned_at },
+            owner,
+            describe,
+            #[inline(always)]
+            |slot| {
+                let polling = Polling::enter(original.key(task), original.address, slot);
+                // The poll can end the task and free it, so only a count of our own lets us see which it did.
+                let held = polling.task.map(|key| (key, Held::new(task)));
+                (original.poll)(task);
+                held.iter().filter(|_| task.word(STATE) & COMPLETE != 0).for_each(|(key, _)| key.end());
+            },
+        );
     }
 }
 
@@ -134,18 +155,44 @@ unsafe fn run_job(job: Header, original: &Original) {
                 libc::memcpy as unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void,
             )(key.as_mut_ptr().cast(), job.0.as_ptr().add(closure as usize).cast(), key.len());
         }
-        poll::run_job(u64::from_ne_bytes(key), original.len, || (original.poll)(job));
+        poll::run_job(u64::from_ne_bytes(key), original.len, || {
+            awaits::run_job(original.key(job), || (original.poll)(job))
+        });
     }
 }
 
-unsafe fn dealloc(task: Header) {
-    // SAFETY: Tokio keeps to `dealloc`'s terms.
-    unsafe { (original(task).dealloc)(task) }
+/// The other way for a task to end: its runtime is shutting down.
+unsafe fn shutdown(task: Header) {
+    // SAFETY: Tokio keeps to `shutdown`'s terms.
+    unsafe {
+        let original = original(task);
+        original.key(task).into_iter().for_each(TaskKey::end);
+        (original.shutdown)(task);
+    }
 }
 
 unsafe fn try_read_output(task: Header, output: *mut (), waker: &Waker) {
     // SAFETY: Tokio keeps to `try_read_output`'s terms.
-    unsafe { (original(task).try_read_output)(task, output, waker) }
+    unsafe {
+        let original = original(task);
+        let job = (task.word(OWNER) == 0).then(|| (original.key(task), task.word(STATE) & (RUNNING | COMPLETE) != 0));
+        awaits::joining(job, || (original.try_read_output)(task, output, waker));
+    }
+}
+
+/// Reads tasks that may be freed at any moment, and so through the kernel. `None` for one that it will not read.
+pub(crate) fn states(tasks: &[u64]) -> Vec<Option<TaskState>> {
+    let state = |[state, _, table, runtime]: [u64; 4]| {
+        let original = find(table).filter(|_| table != 0);
+        let status = match () {
+            () if state & COMPLETE != 0 || original.is_none() => Status::Ended,
+            () if state & RUNNING != 0 => Status::Running,
+            () if state & NOTIFIED != 0 => Status::Woken,
+            () => Status::Parked,
+        };
+        TaskState { status, runtime, function: original.map_or(0, |original| original.poll as usize as u64) }
+    };
+    crate::os::read_each(tasks).into_iter().map(|header| header.map(state)).collect()
 }
 
 /// What the calling thread is to the runtime that owns a task.

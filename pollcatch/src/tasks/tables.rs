@@ -1,6 +1,6 @@
 //! Finds every task table of the program, and puts our functions in them.
 
-use super::layout::{DEALLOC, POLL, TABLE_LEN, TRY_READ_OUTPUT, is_table};
+use super::layout::{POLL, SHUTDOWN, TABLE_LEN, TRY_READ_OUTPUT, is_table};
 use super::{copies, stand_in};
 use asprof_sys::objects::{self, Object, Writable};
 use std::ffi::c_void;
@@ -10,6 +10,9 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 /// An address in the object whose tables are stood in, or 0.
 static REACHED: AtomicU64 = AtomicU64::new(0);
+
+/// The address of the wakers' table, if a task of our own has shown it.
+static WAKERS: AtomicU64 = AtomicU64::new(0);
 
 pub(super) fn is_reached(object: &Object<'_>) -> bool {
     object.holds(REACHED.load(Relaxed))
@@ -105,7 +108,7 @@ unsafe fn enter(
     // SAFETY: the caller's promise. Each stand-in can find its original before it is put in a table.
     unsafe {
         stand_in::remember(tables, has_locations);
-        let functions = [POLL, DEALLOC, TRY_READ_OUTPUT].into_iter().zip(stand_in::functions());
+        let functions = [POLL, TRY_READ_OUTPUT, SHUTDOWN].into_iter().zip(stand_in::functions());
         let words = functions
             .flat_map(|(place, function)| tables.iter().map(move |table| (table + 8 * place as u64, function)));
         let before = replace(&words.collect::<Vec<_>>())?;
@@ -123,13 +126,26 @@ pub(super) fn take_over() -> Result<(), String> {
     by_version()
 }
 
+/// Stands in the wakers' table too. The task tables must have been taken over.
+pub(super) fn take_over_wakers() -> Result<(), String> {
+    let reached = Some(REACHED.load(Relaxed)).filter(|&table| table != 0).ok_or("the program has no Tokio tasks")?;
+    let table = Some(WAKERS.load(Relaxed)).filter(|&table| table != 0).or_else(super::waker_table::find);
+    let table = table.ok_or("Tokio's waker table could not be found with certainty, as in some stripped programs")?;
+    let is_beside = objects::find(|object| object.holds(reached).then(|| object.holds(table))) == Some(true);
+    (is_beside && super::waker::is_in_order())
+        .then_some(())
+        .ok_or("this build's wakers have a layout that we do not know")?;
+    // SAFETY: the table is Tokio's, in the object whose task tables are stood in, and its order has just been checked.
+    unsafe { super::waker::stand_in(table) }
+}
+
 /// For the Tokio that we were built with, whose layout can be checked.
 #[cfg(feature = "tokio")]
 fn by_probe() -> Result<(), String> {
     let work = || {
         // Loading async-profiler has made sure that the object with this code is never unloaded.
         let (prober, tables) = (super::probe::Prober::new()?, find(take_over as *const () as u64));
-        prober.check(&tables)?;
+        WAKERS.store(prober.check(&tables)?, Relaxed);
         // SAFETY: the layout has just been checked, spawn locations included if this build has them.
         unsafe { enter(&tables, cfg!(tokio_unstable), || prober.confirm()) }
     };

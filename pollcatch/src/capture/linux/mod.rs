@@ -5,6 +5,7 @@
 mod arch;
 mod memory;
 mod modules;
+mod own;
 mod reader;
 mod running;
 pub(crate) mod sampling;
@@ -14,5 +15,7 @@ mod unwind;
 mod waits;
 
 pub(crate) use modules::describe;
+pub(crate) use own::{Frames, Shape};
 pub(crate) use reader::{Reader, cpu_time, threads};
 pub(crate) use running::{Guest, Mailbox, Timer};
+pub(crate) use waits::has_epoll;

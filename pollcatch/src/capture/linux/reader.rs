@@ -137,6 +137,11 @@ impl Reader {
         });
     }
 
+    /// Places addresses in their modules.
+    pub(crate) fn trace(&mut self, addresses: impl Iterator<Item = u64>, whole: bool) -> Trace {
+        Trace { steps: addresses.map(|address| self.unwinder.step_at(address)).collect(), whole }
+    }
+
     /// Whether the last stack that was read holds any of these words.
     pub(crate) fn last_stack_has(&self, words: &[u64]) -> bool {
         self.stack.as_chunks().0.iter().any(|&word| words.contains(&u64::from_ne_bytes(word)))

@@ -70,6 +70,12 @@ type Resident = (&'static Mailbox, u64, u64, fn() -> [u64; 4]);
 
 thread_local!(static RESIDENT: Cell<Option<Resident>> = const { Cell::new(None) });
 
+/// The bounds of the calling thread's stack, if it has a mailbox.
+#[inline(always)]
+pub(super) fn own_stack() -> Option<std::ops::Range<u64>> {
+    RESIDENT.try_with(Cell::get).ok()?.map(|(_, low, top, _)| low..top)
+}
+
 /// Lent to threads that have none of their own. One is free while its `thread` is 0.
 static GUESTS: OnceLock<[Mailbox; 4]> = OnceLock::new();
 

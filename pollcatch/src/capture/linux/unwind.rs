@@ -90,6 +90,10 @@ impl Unwinder {
         Trace { steps: steps.into(), whole: end == End::Outermost }
     }
 
+    pub(super) fn step_at(&mut self, address: u64) -> Step {
+        self.row(address).step
+    }
+
     /// A function whose last act is a call can jump there instead, and so leave no frame. It is the function that the
     /// caller called, if that is not the callee and has a jump to it.
     fn find_jump(&mut self, callee: Step, caller: Step) -> Option<Step> {

@@ -96,6 +96,15 @@ fn describe(fd: i32) -> (WaitKind, Option<String>) {
     }
 }
 
+/// Whether the process has an epoll instance. A runtime makes its own early, so only the first descriptors are tried.
+pub(crate) fn has_epoll() -> bool {
+    const TRIED: i32 = 128;
+    (0..TRIED).any(|fd| {
+        std::fs::read_link(format!("/proc/thread-self/fd/{fd}"))
+            .is_ok_and(|name| name.as_os_str() == "anon_inode:[eventpoll]")
+    })
+}
+
 impl Call {
     pub(super) fn wait(&self, targets: bool) -> Wait {
         let [first, second, third, ..] = self.arguments;
@@ -135,6 +144,11 @@ impl Call {
     /// The address of the lock that it waits for.
     pub(crate) fn futex(&self) -> Option<u64> {
         (self.number == libc::SYS_futex).then_some(self.arguments[0])
+    }
+
+    /// Whether it waits on a futex with no timeout, as a parked worker does unless it has the driver.
+    pub(crate) fn is_endless_wait(&self) -> bool {
+        self.futex().is_some() && self.arguments[3] == 0
     }
 
     pub(crate) fn is_epoll(&self) -> bool {

@@ -3,6 +3,7 @@
 use super::Sink;
 use crate::bucket::Bucket;
 use crate::catcher::long_poll::LongPoll;
+use crate::catcher::parked::WaitFinding;
 use crate::catcher::shared::Shared;
 use crate::clock::{self, Rate};
 use crate::warn::shielded;
@@ -23,6 +24,15 @@ pub(in crate::catcher) struct Callback<F>(pub(in crate::catcher) F);
 impl<F: FnMut(&LongPoll) + Send> Sink for Callback<F> {
     fn poll(&mut self, poll: &LongPoll) {
         (self.0)(poll);
+    }
+}
+
+/// The sink of `on_wait`.
+pub(in crate::catcher) struct WaitCallback<F>(pub(in crate::catcher) F);
+
+impl<F: FnMut(&WaitFinding) + Send> Sink for WaitCallback<F> {
+    fn wait(&mut self, finding: &WaitFinding) {
+        (self.0)(finding);
     }
 }
 
@@ -47,6 +57,8 @@ impl Sink for Log {
             waited_target = target.flatten(),
             holder = poll.holders().first(),
             spans = Some(poll.spans().join(", in ")).filter(|spans| !spans.is_empty()),
+            delayed_tasks = poll.delayed_tasks(),
+            driver_unpolled_us = poll.driver_unpolled().as_micros() as u64,
             label = poll.label(),
             spawned_at = poll.spawned_at(),
             task_id = poll.task_id(),
@@ -55,10 +67,27 @@ impl Sink for Log {
             poll.headline()
         );
     }
+
+    fn wait(&mut self, wait: &WaitFinding) {
+        tracing::warn!(
+            target: "pollcatch",
+            finding = wait.finding(),
+            kind = wait.kind(),
+            function = wait.function(),
+            file = wait.file(),
+            line = wait.line(),
+            cause = wait.id(),
+            count = wait.count(),
+            longest_us = wait.longest().as_micros() as u64,
+            "{}",
+            pollcatch_report::text::printable(&wait.0.headline)
+        );
+    }
 }
 
 pub(in crate::catcher) enum Report {
     Poll(Box<LongPoll>),
+    Wait(Box<WaitFinding>),
     Error(Error),
 }
 
@@ -81,6 +110,7 @@ impl Live {
         let (channel, reports) = mpsc::sync_channel((per_second as usize).saturating_mul(6).clamp(32, 4096));
         let deliver = move |report: Report| match report {
             Report::Poll(poll) => sinks.iter_mut().for_each(|sink| shielded(|| sink.poll(&poll))),
+            Report::Wait(finding) => sinks.iter_mut().for_each(|sink| shielded(|| sink.wait(&finding))),
             Report::Error(error) => on_error.iter_mut().for_each(|callback| shielded(|| callback(&error))),
         };
         let thread = shared.spawn("pollcatch-live", move || reports.into_iter().for_each(deliver))?;
@@ -90,6 +120,11 @@ impl Live {
 }
 
 impl Sink for Live {
+    fn wait(&mut self, finding: &WaitFinding) {
+        let is_skipped = self.channel.try_send(Report::Wait(finding.clone().into())).is_err();
+        lock(&self.shared.counters).reports_skipped += u64::from(is_skipped);
+    }
+
     fn poll(&mut self, poll: &LongPoll) {
         if !poll.counts() {
             return;

@@ -1,12 +1,15 @@
 //! The sink that feeds the `metrics` facade. It counts every poll, however live reports are limited.
 
 use super::Sink;
+use crate::catcher::census::Urgency;
+use crate::catcher::live_waits::LiveWaits;
 use crate::catcher::long_poll::LongPoll;
 use crate::catcher::shared::Counters;
 use crate::warn::shielded;
 use metrics::{Label, counter, gauge, histogram};
 use pollcatch_report::Verdict;
-use std::collections::HashSet;
+use pollcatch_report::waits::{Finding, Snapshot};
+use std::collections::{HashMap, HashSet};
 
 /// Past this many pairs of label and cause, new causes count as `(other)`. Past twice as many, so do new labels.
 const MAX_SERIES: usize = 200;
@@ -15,6 +18,7 @@ const OTHER: &str = "(other)";
 #[derive(Default)]
 pub(in crate::catcher) struct Metrics {
     series: HashSet<[String; 2]>,
+    findings: HashMap<[(&'static str, String); 3], u64>,
     /// What the counters of losses were when they were last published.
     published: [u64; 3],
 }
@@ -40,9 +44,33 @@ impl Sink for Metrics {
             let labels = self.labels(poll);
             shielded(|| {
                 counter!("pollcatch_long_polls_total", labels.clone()).increment(1);
+                counter!("pollcatch_delayed_tasks_total", labels.clone()).increment(poll.delayed_tasks());
                 histogram!("pollcatch_long_poll_seconds", labels).record(poll.duration());
             });
         }
+    }
+
+    fn snapshot(&mut self, snapshot: &Snapshot, _: Urgency, waits: &LiveWaits) {
+        let labels = |found: &Finding| {
+            [
+                ("finding", found.finding.key().into()),
+                ("kind", found.at.kind.key().into()),
+                ("cause", found.at.place.function.clone()),
+            ]
+        };
+        // A finding that has gone reads 0.
+        self.findings.values_mut().for_each(|count| *count = 0);
+        for finding in &waits.findings {
+            if self.findings.len() < MAX_SERIES || self.findings.contains_key(&labels(finding)) {
+                *self.findings.entry(labels(finding)).or_default() += finding.count;
+            }
+        }
+        shielded(|| {
+            gauge!("pollcatch_parked_tasks").set(snapshot.parked.iter().map(|parked| parked.count).sum::<u64>() as f64);
+            self.findings
+                .iter()
+                .for_each(|(labels, &count)| gauge!("pollcatch_wait_findings", labels).set(count as f64));
+        });
     }
 
     fn status(&mut self, counters: &Counters) {
@@ -51,6 +79,7 @@ impl Sink for Metrics {
         let published = std::mem::replace(&mut self.published, losses);
         shielded(|| {
             gauge!("pollcatch_stuck_polls").set(counters.stuck as f64);
+            gauge!("pollcatch_stuck_tasks").set(counters.stuck_tasks as f64);
             gauge!("pollcatch_watched_workers").set(counters.workers_watched as f64);
             gauge!("pollcatch_uncovered_threads").set(counters.uncovered.len() as f64);
             for ((name, now), before) in names.into_iter().zip(losses).zip(published) {

@@ -13,12 +13,22 @@ pub(super) use counting::Counting;
 #[cfg(feature = "metrics")]
 pub(super) use metrics::Metrics;
 
+use super::census::Urgency;
+use super::live_waits::LiveWaits;
 use super::long_poll::LongPoll;
+use super::parked::WaitFinding;
 use super::shared::{Counters, SyncRequest};
+use pollcatch_report::waits::Snapshot;
 
 pub(crate) trait Sink: Send {
     /// A poll that has ended or is stuck, excused or not, or a sum of busy stretches.
-    fn poll(&mut self, poll: &LongPoll);
+    fn poll(&mut self, _poll: &LongPoll) {}
+
+    /// Where the tasks wait, and the findings that there are with it.
+    fn snapshot(&mut self, _snapshot: &Snapshot, _urgency: Urgency, _waits: &LiveWaits) {}
+
+    /// A wait finding that is new.
+    fn wait(&mut self, _finding: &WaitFinding) {}
 
     /// Called every few seconds.
     fn status(&mut self, _counters: &Counters) {}

@@ -4,6 +4,8 @@
 use super::Sink;
 use super::files::Files;
 use super::live::Report;
+use crate::catcher::census::Urgency;
+use crate::catcher::live_waits::LiveWaits;
 use crate::catcher::long_poll::LongPoll;
 use crate::catcher::shared::{Shared, SyncRequest};
 use crate::clock::{self, Rate, Ticks};
@@ -14,7 +16,8 @@ use crate::warn::warn;
 use crate::{Error, ErrorKind, labels, lock};
 use asprof::{Config, EventKey, Profiler, Recorder};
 use pollcatch_report::causes::Key;
-use pollcatch_report::format::{CoverageV3, Names, NamesWriter, PollCounts, PollV3, ProcessV1, Seen};
+use pollcatch_report::format::{AwaitsV1, CoverageV3, Names, NamesWriter, PollCounts, PollV4, ProcessV1, Seen};
+use pollcatch_report::waits::Snapshot;
 use pollcatch_report::{Source, Verdict};
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
@@ -29,6 +32,7 @@ use std::time::{Duration, Instant};
 const STUCK_FLUSH_GAP: Duration = Duration::from_millis(200);
 const FLUSH_GAP: Duration = Duration::from_secs(1);
 const REPEAT_FLUSH_GAP: Duration = Duration::from_secs(10);
+const SNAPSHOT_FLUSH_GAP: Duration = Duration::from_secs(15);
 const FIRST_MINUTE: Duration = Duration::from_secs(60);
 /// With no long polls, the coverage is flushed at doubling intervals, up to this.
 const LONGEST_QUIET: Duration = Duration::from_secs(3600);
@@ -42,6 +46,7 @@ const MAX_KEPT: usize = 1024;
 
 enum Message {
     Poll(LongPoll),
+    Snapshot(Snapshot, Urgency),
     /// Something has changed that the coverage must tell.
     Urgent,
     Sync(SyncRequest),
@@ -61,6 +66,14 @@ impl Sink for Recording {
         }
         self.queued.fetch_add(1, Relaxed);
         let _ = self.channel.send(Message::Poll(poll.clone()));
+    }
+
+    fn snapshot(&mut self, snapshot: &Snapshot, urgency: Urgency, _: &LiveWaits) {
+        if self.queued.fetch_add(1, Relaxed) >= MAX_QUEUED
+            || self.channel.send(Message::Snapshot(snapshot.clone(), urgency)).is_err()
+        {
+            self.queued.fetch_sub(1, Relaxed);
+        }
     }
 
     fn status(&mut self, counters: &crate::Counters) {
@@ -94,8 +107,8 @@ pub(in crate::catcher) struct Writer {
     profiler: Profiler,
     config: Config,
     recorder: Recorder,
-    /// Of polls, names, coverage, the process, and what was seen.
-    keys: [EventKey; 5],
+    /// Of polls, names, coverage, the process, what was seen, and awaits.
+    keys: [EventKey; 6],
     process: ProcessV1,
     pub(in crate::catcher) errors: Option<SyncSender<Report>>,
     pub(in crate::catcher) files: Option<Files>,
@@ -110,6 +123,8 @@ pub(in crate::catcher) struct Writer {
     unflushed: (Vec<LongPoll>, u64),
     /// Each file has the polls that are stuck, by thread and start.
     stuck: HashMap<(u64, Ticks), LongPoll>,
+    /// Each file also starts with where the tasks were last seen.
+    snapshot: Option<Snapshot>,
     /// The causes met since long polls began to come, and when that was.
     causes: (HashSet<Key>, Instant),
     last_poll: Instant,
@@ -128,10 +143,10 @@ impl Writer {
         config: Config,
         process: ProcessV1,
     ) -> Result<Writer, Error> {
-        let [poll, names, coverage, of_process, seen] =
-            [PollV3::NAME, Names::NAME, CoverageV3::NAME, ProcessV1::NAME, Seen::NAME]
+        let [poll, names, coverage, of_process, seen, awaits] =
+            [PollV4::NAME, Names::NAME, CoverageV3::NAME, ProcessV1::NAME, Seen::NAME, AwaitsV1::NAME]
                 .map(|name| profiler.register_event(name));
-        let (keys, now) = ([poll?, names?, coverage?, of_process?, seen?], Instant::now());
+        let (keys, now) = ([poll?, names?, coverage?, of_process?, seen?, awaits?], Instant::now());
         let mut writer = Writer {
             recorder: profiler.start_recorder(&config)?,
             covered: Totals { sequence: 0, dropped: shared.dropped_before, polls: slots::poll_counts() },
@@ -148,6 +163,7 @@ impl Writer {
             sequence: 0,
             unflushed: (Vec::new(), 0),
             stuck: HashMap::new(),
+            snapshot: None,
             causes: (HashSet::new(), now),
             last_poll: now,
             started: now,
@@ -182,6 +198,10 @@ impl Writer {
                     queued.fetch_sub(1, Relaxed);
                     self.add(poll);
                     next_check = next_check.min(Instant::now() + CHECK_GAPS[0]);
+                }
+                Ok(Message::Snapshot(snapshot, urgency)) => {
+                    queued.fetch_sub(1, Relaxed);
+                    self.add_snapshot(snapshot, urgency);
                 }
                 Ok(Message::Urgent) => self.flush_within(STUCK_FLUSH_GAP),
                 Ok(Message::Sync(done)) => _ = done.send(self.close(Close::Flush)),
@@ -253,9 +273,28 @@ impl Writer {
     /// A failure to emit shows in the decoder, as a gap in the sequence.
     fn emit(&mut self, poll: &LongPoll) {
         let interval = clock::interval(poll.period.start, poll.period.end);
-        let record = PollV3::encode(&poll.poll, self.sequence, &interval, &mut self.names);
+        let record = PollV4::encode(&poll.poll, self.sequence, &interval, &mut self.names);
         self.sequence += 1;
         let _ = self.keys[0].emit(&record);
+        self.emit_names();
+    }
+
+    fn add_snapshot(&mut self, snapshot: Snapshot, urgency: Urgency) {
+        self.flush_within(match urgency {
+            Urgency::Stuck => STUCK_FLUSH_GAP,
+            Urgency::New => FLUSH_GAP,
+            Urgency::Routine => (self.last_flush - self.started).clamp(FLUSH_GAP, SNAPSHOT_FLUSH_GAP),
+        });
+        self.emit_snapshot(&snapshot);
+        self.snapshot = Some(Snapshot { waited: Vec::new(), jobs: Vec::new(), ..snapshot });
+    }
+
+    fn emit_snapshot(&mut self, snapshot: &Snapshot) {
+        AwaitsV1::encode(snapshot, &mut self.names).iter().for_each(|payload| _ = self.keys[5].emit(payload));
+        self.emit_names();
+    }
+
+    fn emit_names(&mut self) {
         for names in self.names.take(self.shared.run) {
             let _ = self.keys[1].emit(&names);
             self.fresh_names.push(names);
@@ -274,6 +313,7 @@ impl Writer {
         self.sequence = self.covered.sequence + lost;
         let stuck: Vec<LongPoll> = self.stuck.values().cloned().collect();
         kept.iter().chain(&stuck).for_each(|poll| self.emit(poll));
+        self.snapshot.clone().iter().for_each(|snapshot| self.emit_snapshot(snapshot));
         self.unflushed = (kept, all - lost);
     }
 
@@ -314,7 +354,7 @@ impl Writer {
             gaps: self.shared.open_gaps(),
             uncovered: Vec::new(),
             no_tables: self.shared.no_tables.unwrap_or_default().into(),
-            no_awaits: String::new(),
+            no_awaits: self.shared.no_awaits.clone().unwrap_or_default(),
             unreached: lock(&self.shared.unreached).clone(),
             untimed_roots: untimed.into_iter().collect(),
         };

@@ -56,6 +56,8 @@ pub(crate) struct Sighting {
 pub(crate) struct Others {
     /// When one took this thread's worker over, as happens in `block_in_place`.
     pub(crate) took_over: Option<Ticks>,
+    /// Whether they all slept, and none was polling for sockets and timers. Only a look can tell.
+    pub(crate) is_driver_unpolled: bool,
 }
 
 /// A long poll that has ended.
@@ -109,6 +111,7 @@ pub(crate) struct Caught {
     pub(crate) unsampled: bool,
     pub(crate) facts: Facts,
     pub(crate) excused: Ticks,
+    pub(crate) driver_unpolled: Ticks,
     pub(crate) division: Option<Division>,
     pub(crate) entries: Vec<Entry>,
     pub(crate) spans: Vec<Span>,

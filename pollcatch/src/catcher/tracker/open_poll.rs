@@ -20,6 +20,9 @@ pub(super) struct OpenPoll {
     /// When `facts` were read, if the thread was inside `allow_blocking` then.
     allowing_at: Option<Ticks>,
     handed_off_at: Option<Ticks>,
+    /// The time in which the I/O driver went unpolled, up to the last look. Then that look, and whether it still did.
+    driver_unpolled: Ticks,
+    last_look: (Ticks, bool),
     spans: Vec<Span>,
     samples: u32,
     pub(super) looks: u32,
@@ -41,6 +44,9 @@ impl OpenPoll {
         if let Some(facts) = sighting.facts {
             (self.facts, self.allowing_at) = (facts, allowed.then_some(now.at));
             self.see_others(sighting.others);
+            // A worker that is woken and finds nothing to do takes the driver, so it has been so since the last look.
+            let (earlier, _) = std::mem::replace(&mut self.last_look, (now.at, sighting.others.is_driver_unpolled));
+            self.driver_unpolled += if self.last_look.1 { now.at - earlier.max(self.start) } else { Ticks::ZERO };
             self.looks += 1;
         }
         if let Some(counts) = sighting.scheduled {
@@ -95,6 +101,7 @@ impl OpenPoll {
             unsampled,
             facts: self.facts,
             excused: (self.facts.allowed + since(self.allowing_at)).max(since(self.handed_off_at)).min(length),
+            driver_unpolled: self.driver_unpolled + since(self.last_look.1.then_some(self.last_look.0)),
             division,
             entries,
             spans: self.spans.clone(),

@@ -1,0 +1,63 @@
+//! `tasks`: where tasks were parked at the recording's end.
+
+use crate::filter::Filter;
+use crate::model::ParkedJson;
+use crate::output;
+use crate::polls::Reading;
+use crate::sources::Inputs;
+use anyhow::{Result, bail};
+use pollcatch_report::Options;
+use serde::Serialize;
+
+#[derive(Debug, clap::Args)]
+pub struct Arguments {
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    /// Count this crate as the program's own; may be repeated
+    #[arg(long, value_name = "CRATE")]
+    own: Vec<String>,
+    #[command(flatten)]
+    inputs: Inputs,
+    #[command(flatten)]
+    filter: Filter,
+}
+
+#[derive(Serialize)]
+struct Tasks {
+    time: String,
+    unix_ns: i64,
+    tasks: u64,
+    parked_tasks: u64,
+    parked: Vec<ParkedJson>,
+    notes: Vec<String>,
+}
+
+pub fn run(Arguments { json, own, inputs, filter }: Arguments) -> Result<()> {
+    if !filter.keeps_waits() {
+        output::usage_error("a parked task has no thread and no label; leave out --thread and --label");
+    }
+    let reading = Reading::with_own(
+        &inputs,
+        &filter,
+        Options { min_ns: u64::MAX, ..Options::default() },
+        &own,
+        |_| Ok(()),
+        drop,
+    )?;
+    let Some(unix_ns) = reading.waits.latest_unix_ns() else { bail!("{}", reading.no_awaits().unwrap_or_default()) };
+    let mut listing = reading.waits.listing();
+    listing.notes.extend(reading.coverage.blind_spots().into_iter().chain(reading.no_awaits()));
+    let (time, parked) = (output::utc(unix_ns, 3), ParkedJson::all(&listing).collect());
+    let tasks = Tasks {
+        time,
+        unix_ns,
+        tasks: listing.tasks,
+        parked_tasks: listing.parked,
+        parked,
+        notes: listing.notes.clone(),
+    };
+    output::print(|out| {
+        if json { output::json_line(out, &tasks) } else { writeln!(out, "At {} UTC: {listing}", output::date(unix_ns)) }
+    })
+}

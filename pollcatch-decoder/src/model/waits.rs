@@ -1,0 +1,109 @@
+//! Where tasks wait, and the findings among those waits.
+
+use crate::output;
+use pollcatch_report::waits::{Finding, Listing, ParkedAt, Place};
+use serde::Serialize;
+use std::sync::Arc;
+
+#[derive(Clone, Debug, Serialize)]
+pub struct PlaceJson {
+    pub function: String,
+    pub file: Option<Arc<str>>,
+    pub line: Option<u32>,
+}
+
+impl From<&Place> for PlaceJson {
+    fn from(place: &Place) -> PlaceJson {
+        PlaceJson { function: place.function.clone(), file: place.file.clone(), line: place.line }
+    }
+}
+
+impl std::fmt::Display for PlaceJson {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        Place { function: self.function.clone(), file: self.file.clone(), line: self.line, is_own: false }.fmt(f)
+    }
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct ParkedJson {
+    #[serde(flatten)]
+    place: PlaceJson,
+    kind: &'static str,
+    count: u64,
+    longest_ns: u64,
+    /// A headline, then its callers.
+    pub text: Vec<String>,
+    frames: Vec<String>,
+    lines: Vec<Option<String>>,
+}
+
+impl ParkedJson {
+    pub fn all(listing: &Listing) -> impl Iterator<Item = ParkedJson> {
+        listing.parked_rows().map(|row: &ParkedAt| ParkedJson {
+            place: (&row.place).into(),
+            kind: row.kind.key(),
+            count: row.count,
+            longest_ns: row.longest_ns,
+            text: [row.headline()].into_iter().chain(row.call_chain()).collect(),
+            frames: output::frames(&row.stack),
+            lines: output::lines(&row.stack),
+        })
+    }
+}
+
+#[derive(Clone, Debug, Serialize)]
+struct OtherJson {
+    role: &'static str,
+    #[serde(flatten)]
+    place: PlaceJson,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct WaitJson {
+    pub id: String,
+    #[serde(flatten)]
+    pub place: PlaceJson,
+    finding: &'static str,
+    kind: &'static str,
+    pub count: u64,
+    pub total_ns: u64,
+    pub max_ns: u64,
+    p50_ns: Option<u64>,
+    p99_ns: Option<u64>,
+    others: Vec<OtherJson>,
+    /// False for a producer that is simply ahead of its reader.
+    pub alarm: bool,
+    pub headline: String,
+    pub details: Vec<String>,
+    pub advice: &'static str,
+    frames: Vec<String>,
+    lines: Vec<Option<String>>,
+}
+
+impl From<&Finding> for WaitJson {
+    fn from(found: &Finding) -> WaitJson {
+        let percentiles = found.lengths.percentiles();
+        WaitJson {
+            id: found.id(),
+            place: (&found.at.place).into(),
+            finding: found.finding.key(),
+            kind: found.at.kind.key(),
+            count: found.count,
+            total_ns: found.total_ns,
+            max_ns: found.max_ns,
+            p50_ns: percentiles.map(|all| all.p50),
+            p99_ns: percentiles.map(|all| all.p99),
+            others: found
+                .others
+                .iter()
+                .map(|other| OtherJson { role: other.role.key(), place: (&other.place).into() })
+                .collect(),
+            alarm: found.is_alarm,
+            headline: found.headline.clone(),
+            details: found.details.clone(),
+            advice: found.advice,
+            frames: output::frames(&found.at.stack),
+            lines: output::lines(&found.at.stack),
+        }
+    }
+}

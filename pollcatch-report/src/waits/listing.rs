@@ -1,0 +1,150 @@
+//! A snapshot as it is shown: one row for each stack at which tasks are parked.
+
+use super::place::{AwaitKind, Place};
+use super::snapshot::{Await, Joins, Parked, STUCK_NS, Snapshot};
+use crate::stack::Stack;
+use crate::sum;
+use crate::symbols::{self, Owner};
+use crate::text::{Nanos, counted, printable};
+use foldhash::HashMap;
+use std::cmp::Reverse;
+use std::fmt;
+
+/// The most callers that are shown of an await.
+const MAX_CALLERS: usize = 6;
+
+#[derive(Clone, Debug, Default)]
+pub struct ParkedAt {
+    pub place: Place,
+    pub stack: Stack,
+    /// The program's own functions that led there, from the innermost out.
+    pub callers: Vec<Place>,
+    pub kind: AwaitKind,
+    pub joins: Joins,
+    /// The words after "for".
+    pub what: &'static str,
+    pub count: u64,
+    pub woken: u64,
+    pub active: u64,
+    pub longest_ns: u64,
+    pub overdue: u64,
+    pub overdue_ns: u64,
+}
+
+impl ParkedAt {
+    pub(super) fn new(stack: &Stack, joins: Joins, own: &[String]) -> ParkedAt {
+        let ((place, index), (kind, what)) = (Place::of(stack, own), AwaitKind::of(stack, joins));
+        let outer = stack.iter().skip(index.map_or(usize::MAX, |index| index + 1));
+        let outer = outer.filter(|frame| matches!(symbols::owner(frame, own), Owner::Own | Owner::Unfamiliar(_)));
+        let mut callers: Vec<Place> = outer.map(|frame| Place::of(&Stack::from_iter([frame.clone()]), own).0).collect();
+        callers.dedup();
+        callers.retain(|caller| *caller != place);
+        ParkedAt { place, stack: stack.clone(), callers, kind, joins, what, ..ParkedAt::default() }
+    }
+
+    pub fn is_stuck(&self) -> bool {
+        self.kind.is_contended() && self.count > 0 && self.longest_ns >= STUCK_NS
+    }
+
+    pub fn headline(&self) -> String {
+        let (tasks, longest) = (counted(self.count, "task"), Nanos(self.longest_ns));
+        let length = if self.count == 1 { format!("for {longest}") } else { format!("for up to {longest}") };
+        match self.joins {
+            Joins::Unseen => format!("{tasks} of {}, parked {length} with no await seen", self.place),
+            _ => format!("{tasks} at {}, waiting {length} for {}", self.place, self.what),
+        }
+    }
+
+    pub fn call_chain(&self) -> Vec<String> {
+        self.callers.iter().take(MAX_CALLERS).map(|caller| format!("from {caller}")).collect()
+    }
+}
+
+/// It displays as a count, then each row with its callers.
+#[derive(Clone, Debug, Default)]
+pub struct Listing {
+    pub tasks: u64,
+    pub parked: u64,
+    /// Those that are stuck first, then the most crowded. A task in a `select!` is in the row of each branch.
+    pub rows: Vec<ParkedAt>,
+    pub notes: Vec<String>,
+}
+
+impl Listing {
+    pub fn new<'a>(snapshots: impl IntoIterator<Item = &'a Snapshot>, own: &[String]) -> Listing {
+        let (mut listing, mut rows) = (Listing::default(), HashMap::<(Stack, Joins), ParkedAt>::default());
+        for snapshot in snapshots {
+            listing.tasks = sum([listing.tasks, snapshot.tasks]);
+            listing.notes.extend(snapshot.limits.iter().map(|limit| limit.explain().into()));
+            for parked in &snapshot.parked {
+                listing.parked = sum([listing.parked, parked.count]);
+                let mut awaits: Vec<_> = parked.live_awaits().collect();
+                awaits.dedup_by(|a, b| (&a.stack, a.joins) == (&b.stack, b.joins));
+                for at in awaits {
+                    let row = rows
+                        .entry((at.stack.clone(), at.joins))
+                        .or_insert_with(|| ParkedAt::new(&at.stack, at.joins, own));
+                    let (&Parked { count, woken, active, .. }, &Await { longest_ns, overdue, overdue_ns, .. }) =
+                        (parked, at);
+                    row.absorb(&ParkedAt {
+                        count,
+                        woken,
+                        active,
+                        longest_ns,
+                        overdue,
+                        overdue_ns,
+                        ..ParkedAt::default()
+                    });
+                }
+            }
+        }
+        listing.notes.sort();
+        listing.notes.dedup();
+        // Stacks that differ only in their addresses, as when one function is compiled twice, read the same.
+        let mut merged: HashMap<_, ParkedAt> = HashMap::default();
+        for row in rows.into_values() {
+            let names: Vec<_> =
+                row.stack.iter().map(|frame| (frame.symbol_or_address().into_owned(), frame.line)).collect();
+            let key =
+                (row.joins, row.what, row.place.is_own.then(|| (row.place.clone(), row.callers.clone())).ok_or(names));
+            match merged.get_mut(&key) {
+                Some(known) => known.absorb(&row),
+                None => _ = merged.insert(key, row),
+            }
+        }
+        listing.rows = merged.into_values().collect();
+        listing.rows.sort_by_cached_key(|row| {
+            (!row.is_stuck(), Reverse(row.count), !row.place.is_own, row.place.clone(), row.callers.clone(), row.what)
+        });
+        listing
+    }
+
+    pub fn headline(&self) -> String {
+        format!("{} of {} parked.", self.parked, counted(self.tasks, "task"))
+    }
+
+    /// The rows that have a task that is parked, and not only woken.
+    pub fn parked_rows(&self) -> impl Iterator<Item = &ParkedAt> {
+        self.rows.iter().filter(|row| row.count > 0)
+    }
+}
+
+impl ParkedAt {
+    pub(super) fn absorb(&mut self, other: &ParkedAt) {
+        let totals = [&mut self.count, &mut self.woken, &mut self.active, &mut self.overdue, &mut self.overdue_ns];
+        let more = [other.count, other.woken, other.active, other.overdue, other.overdue_ns];
+        totals.into_iter().zip(more).for_each(|(total, more)| *total = total.saturating_add(more));
+        self.longest_ns = self.longest_ns.max(other.longest_ns);
+    }
+}
+
+impl fmt::Display for Listing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.headline())?;
+        self.notes.iter().try_for_each(|note| write!(f, "\n{}", printable(note)))?;
+        self.parked_rows().try_for_each(|row| {
+            write!(f, "\n\n{}", printable(&row.headline()))?;
+            row.call_chain().iter().try_for_each(|caller| write!(f, "\n    {}", printable(caller)))
+        })
+    }
+}

@@ -1,0 +1,90 @@
+//! The waits and the delays that have ended, on their way from a polling thread to the watchdog.
+
+use super::limits::reached;
+use super::sites::Site;
+use crate::clock::Ticks;
+use crate::poll::SETTINGS;
+use crossbeam_queue::ArrayQueue;
+use pollcatch_report::waits::Limit;
+use std::ops::Range;
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// The tasks that a long poll has held up all run in the next few milliseconds, so this many may come at once.
+const QUEUE_LEN: usize = 2048;
+const STRIDES: [u32; 4] = [1, 1, 16, 256];
+
+/// A task's time from its wake to its poll.
+#[derive(Clone, Debug)]
+pub(crate) struct Delay {
+    pub(crate) period: Range<Ticks>,
+    /// The await that it was woken from.
+    pub(crate) site: Site,
+    pub(crate) label: u16,
+    pub(crate) runtime: u32,
+    /// How many tasks it stands for.
+    pub(crate) tasks: u32,
+}
+
+/// A wait that is not known to be idle.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Wait {
+    pub(crate) period: Range<Ticks>,
+    pub(crate) site: Site,
+    pub(crate) is_for_pool: bool,
+    /// The code that woke it, and the await that that task had come from.
+    pub(crate) releaser: Site,
+    pub(crate) held_over: Site,
+    /// The record of the task, if it was woken and not cancelled. Otherwise 0.
+    pub(crate) taker: u32,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Event {
+    Delay(Delay),
+    Wait(Wait),
+}
+
+/// A queue that is made at its first use.
+#[derive(Default)]
+pub(crate) struct Events {
+    queue: OnceLock<ArrayQueue<Event>>,
+    /// The delays that the next one will stand for too.
+    skipped: AtomicU32,
+}
+
+/// Those of the blocking pool's threads, which are too many to have one each.
+pub(crate) static POOL_EVENTS: Events = Events { queue: OnceLock::new(), skipped: AtomicU32::new(0) };
+
+impl Events {
+    /// Makes the queue, so that no later call allocates.
+    pub(crate) fn prepare(&self) -> &ArrayQueue<Event> {
+        self.queue.get_or_init(|| ArrayQueue::new(QUEUE_LEN))
+    }
+
+    #[cold]
+    pub(super) fn push(&self, event: Event) {
+        let queue = self.prepare();
+        if queue.push(event).is_err() {
+            reached(Limit::Events);
+        } else if queue.len() == QUEUE_LEN / 4 {
+            SETTINGS.wake();
+        }
+    }
+
+    /// The fuller the queue, the more delays each event stands for. Those of a burst are much alike.
+    #[cold]
+    pub(super) fn push_delay(&self, delay: Delay) {
+        let (stride, tasks) =
+            (STRIDES[self.prepare().len() * STRIDES.len() / (QUEUE_LEN + 1)], self.skipped.load(Relaxed) + 1);
+        self.skipped.store(if tasks < stride { tasks } else { 0 }, Relaxed);
+        if tasks >= stride {
+            self.push(Event::Delay(Delay { tasks, ..delay }));
+        }
+    }
+
+    pub(crate) fn drain(&self) -> impl Iterator<Item = Event> {
+        self.queue.get().into_iter().flat_map(|queue| std::iter::from_fn(|| queue.pop()).take(QUEUE_LEN))
+    }
+}
