@@ -9,8 +9,8 @@ fn accidentally_slow() {
 
 async fn serve(requests: u32) {
     for request in 1..=requests {
-        tokio::task::yield_now().await;
-        if request % 50_000 == 0 {
+        tokio::time::sleep(Duration::from_millis(1)).await;
+        if request % 50 == 0 {
             accidentally_slow();
         }
     }
@@ -23,7 +23,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .start()?;
 
     let runtime = tokio::runtime::Runtime::new()?;
-    runtime.block_on(runtime.spawn(serve(150_000)))?;
+    runtime.block_on(runtime.spawn(serve(150)))?;
 
     catcher.stop()?;
     println!("\nNow try: cargo run --release -p pollcatch-decoder -- report profile.jfr");

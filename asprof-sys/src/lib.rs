@@ -19,7 +19,12 @@ mod bindings {
     include!("bindings.rs");
 }
 #[cfg(target_os = "linux")]
+#[doc(hidden)]
+pub mod descriptors;
+#[cfg(target_os = "linux")]
 mod imports;
+#[cfg(target_os = "linux")]
+mod library_files;
 #[cfg(target_os = "linux")]
 mod lifecycle;
 mod locks;
@@ -35,12 +40,13 @@ mod signals;
 
 pub use bindings::*;
 #[cfg(target_os = "linux")]
-#[allow(deprecated)]
-pub use lifecycle::{recording_started, recording_stopped, recovers_from_faults};
-#[allow(deprecated)]
-pub use locks::{Closed, CommandLock, Guard, RegistryLock, closed, lock_commands, lock_registry};
+pub use library_files::failed_writes;
 #[cfg(target_os = "linux")]
-pub use shims::failed_writes;
+pub use lifecycle::recovers_from_faults;
+pub use locks::{Closed, CommandLock, RegistryLock, closed};
+#[cfg(target_os = "linux")]
+#[doc(hidden)]
+pub use shims::set_events_only;
 #[cfg(target_os = "linux")]
 pub use signals::{lend_sigtrap, without_signals};
 

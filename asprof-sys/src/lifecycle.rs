@@ -1,10 +1,9 @@
 //! The library's life in the process: init, fork and exit.
 
 use crate::imports::Object;
-use crate::locks::{COMMANDS, CommandLock, EXITING, FORKED, Guard, REGISTRY};
+use crate::locks::{COMMANDS, CommandLock, EXITING, FORKED, REGISTRY};
 use crate::search::{self, Places};
 use crate::{CURRENT, Library, LoadError, RECORDING, SHARED, UNSEARCHED, shims, signals};
-use std::os::fd::RawFd;
 use std::ptr;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -13,6 +12,7 @@ use std::time::{Duration, Instant};
 
 static INITIALISED: AtomicBool = AtomicBool::new(false);
 static RECOVERS_FROM_FAULTS: AtomicBool = AtomicBool::new(false);
+static GUARDS_EXIT: AtomicBool = AtomicBool::new(false);
 static SKIP_LIBRARY_EXIT: AtomicBool = AtomicBool::new(false);
 
 pub(crate) fn load() -> Result<&'static Library, LoadError> {
@@ -75,7 +75,8 @@ fn publish(library: &'static Library) {
 /// The caller holds the command lock.
 fn initialise(library: &'static Library) -> &'static Library {
     let object = Object::holding(library.execute as usize);
-    object.iter().for_each(shims::confine);
+    // If someone else has initialised it, its exit handler is already registered.
+    GUARDS_EXIT.store(object.as_ref().is_some_and(shims::confine) && !SHARED.load(Relaxed), Relaxed);
     // SAFETY: the lock serialises `execute` and `init`, the command is a C string, and the writer may be null.
     signals::around_init(object.as_ref(), || unsafe {
         // Any command sets where the library logs, which is stdout until then.
@@ -94,21 +95,6 @@ fn initialise(library: &'static Library) -> &'static Library {
 /// It does not if it was loaded from memory, or from a path with a `:` in it.
 pub fn recovers_from_faults() -> bool {
     RECOVERS_FROM_FAULTS.load(Relaxed)
-}
-
-/// Notes that a recording has started. The descriptor is not used.
-///
-/// A forked child then skips the library's exit handler. That handler would finish the parent's file and disable its
-/// perf events, or spin on a lock whose holder was not copied.
-#[deprecated = "use `CommandLock::set_recording`"]
-pub fn recording_started(_: &Guard, _: Option<RawFd>) {
-    RECORDING.store(true, Relaxed);
-}
-
-/// Undoes `recording_started`.
-#[deprecated = "use `CommandLock::set_recording`"]
-pub fn recording_stopped(_: &Guard) {
-    RECORDING.store(false, Relaxed);
 }
 
 /// A child that forks again, instead of running another program, is on its way to being a daemon.
@@ -138,7 +124,8 @@ extern "C" fn in_forked_child() {
     }
     FORKED.store(true, Relaxed);
     CURRENT.store(ptr::null_mut(), Relaxed);
-    if INITIALISED.load(Relaxed) && (in_command || RECORDING.load(Relaxed) || SHARED.load(Relaxed)) {
+    let may_be_recording = in_command || RECORDING.load(Relaxed) || SHARED.load(Relaxed);
+    if INITIALISED.load(Relaxed) && may_be_recording && !GUARDS_EXIT.load(Relaxed) {
         SKIP_LIBRARY_EXIT.store(true, Relaxed);
     }
 }

@@ -33,11 +33,7 @@ impl fmt::Display for Closed {
 
 impl std::error::Error for Closed {}
 
-/// Holds one of the two locks, and proves neither. Process exit waits for it.
-#[derive(Debug)]
-pub struct Guard {
-    _held: MutexGuard<'static, ()>,
-}
+type Guard = MutexGuard<'static, ()>;
 
 /// The lock to hold around `asprof_execute`, which is not thread-safe. Process exit waits for it.
 #[derive(Debug)]
@@ -90,21 +86,9 @@ pub fn closed() -> Option<Closed> {
     }
 }
 
-/// Takes the lock of [`CommandLock`].
-#[deprecated = "use `CommandLock::take`"]
-pub fn lock_commands() -> Result<Guard, Closed> {
-    lock(&COMMANDS)
-}
-
-/// Takes the lock of [`RegistryLock`].
-#[deprecated = "use `RegistryLock::take`"]
-pub fn lock_registry() -> Result<Guard, Closed> {
-    lock(&REGISTRY)
-}
-
 fn lock(mutex: &'static Mutex<()>) -> Result<Guard, Closed> {
     // Checked first as well: in a forked child, the lock's holder may no longer exist.
     closed().map_or(Ok(()), Err)?;
     let held = mutex.lock().unwrap_or_else(PoisonError::into_inner);
-    closed().map_or(Ok(Guard { _held: held }), Err)
+    closed().map_or(Ok(held), Err)
 }

@@ -2,19 +2,11 @@
 
 use crate::imports::Object;
 use crate::locks::FORKED;
-use crate::signals::without_signals;
 use std::cell::Cell;
 use std::ffi::{c_char, c_int, c_void};
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU64, AtomicUsize};
-
-static FAILED_WRITES: AtomicU64 = AtomicU64::new(0);
-
-/// How many of the library's writes to a file have failed or fallen short. The library itself ignores that.
-pub fn failed_writes() -> u64 {
-    FAILED_WRITES.load(Relaxed)
-}
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 /// The C library's `strtok` keeps one position for the whole process.
 unsafe extern "C" fn strtok(text: *mut c_char, separators: *const c_char) -> *mut c_char {
@@ -23,42 +15,35 @@ unsafe extern "C" fn strtok(text: *mut c_char, separators: *const c_char) -> *mu
     POSITION.with(|position| unsafe { libc::strtok_r(text, separators, position.as_ptr()) })
 }
 
-/// The library writes from signal handlers too, so this leaves `errno` alone, and a size limit raises no signal.
-fn guarded_write(fd: c_int, len: usize, write: impl FnOnce() -> isize) -> isize {
-    // A forked child's malloc hooks and timers would go on writing the parent's file.
-    if FORKED.load(Relaxed) && fd != libc::STDERR_FILENO {
-        return len as isize;
+type ExitHandler = unsafe extern "C" fn(*mut c_void);
+
+unsafe extern "C" {
+    fn __cxa_atexit(handler: ExitHandler, argument: *mut c_void, object: *mut c_void) -> c_int;
+}
+
+/// In a forked child, the library's exit handler would finish the parent's file and disable its perf events, or spin on
+/// a lock whose holder was not copied.
+unsafe extern "C" fn at_exit(handler: ExitHandler, argument: *mut c_void, object: *mut c_void) -> c_int {
+    unsafe extern "C" fn unless_forked(call: *mut c_void) {
+        // SAFETY: the pointer is the one that is boxed below, and the call is the one that the library asked for.
+        unsafe {
+            let (handler, argument) = *call.cast::<(ExitHandler, *mut c_void)>();
+            if !FORKED.load(Relaxed) {
+                handler(argument);
+            }
+        }
     }
-    // SAFETY: the pointer is this thread's `errno`.
-    let errno = unsafe { *libc::__errno_location() };
-    let written = without_signals(write);
-    if written != len as isize && fd != libc::STDERR_FILENO {
-        FAILED_WRITES.fetch_add(1, Relaxed);
-    }
-    // SAFETY: as above.
-    unsafe { *libc::__errno_location() = errno };
-    written
+    // SAFETY: the caller keeps to `__cxa_atexit`'s terms.
+    unsafe { __cxa_atexit(unless_forked, Box::into_raw(Box::new((handler, argument))).cast(), object) }
 }
 
-unsafe extern "C" fn write(fd: c_int, bytes: *const c_void, len: usize) -> isize {
-    // SAFETY: the caller keeps to `write`'s terms.
-    guarded_write(fd, len, || unsafe { libc::write(fd, bytes, len) })
-}
-
-unsafe extern "C" fn pwrite(fd: c_int, bytes: *const c_void, len: usize, offset: libc::off_t) -> isize {
-    // SAFETY: the caller keeps to `pwrite`'s terms.
-    guarded_write(fd, len, || unsafe { libc::pwrite(fd, bytes, len, offset) })
-}
-
-/// Called before the library's first command.
-pub(crate) fn confine(library: &Object) {
+/// Called before the library's first command. Returns whether its exit handlers will stay out of a forked child.
+pub(crate) fn confine(library: &Object) -> bool {
+    crate::library_files::confine(library);
     // SAFETY: each has the type and the meaning of the function that it replaces.
     unsafe {
         library.redirect(c"strtok", strtok as *const () as usize);
-        for name in [c"pwrite", c"pwrite64"] {
-            library.redirect(name, pwrite as *const () as usize);
-        }
-        library.redirect(c"write", write as *const () as usize);
+        library.redirect(c"__cxa_atexit", at_exit as *const () as usize).is_some()
     }
 }
 
@@ -67,24 +52,44 @@ type Dlopen = unsafe extern "C" fn(*const c_char, c_int) -> *mut c_void;
 /// The loader's `dlopen`, and the library's hook for it.
 static DLOPENS: [AtomicUsize; 2] = [const { AtomicUsize::new(0) }; 2];
 
+/// Whether a recording is running that takes no samples, and whether a library has been loaded since it began.
+static IS_BLIND: AtomicBool = AtomicBool::new(false);
+static HAS_MISSED_LOAD: AtomicBool = AtomicBool::new(false);
+
+/// Says whether the recording holds only events. The library is then spared reading each new library's symbols.
+pub fn set_events_only(is_so: bool) {
+    IS_BLIND.store(is_so, Relaxed);
+    if !is_so && HAS_MISSED_LOAD.swap(false, Relaxed) {
+        tell_hook();
+    }
+}
+
+fn tell_hook() {
+    let [real, hook] = DLOPENS.each_ref().map(|function| function.load(Acquire));
+    if hook != 0 && hook != real {
+        // SAFETY: the hook has this type. Opening the C library again only makes it read the symbols of whatever is new.
+        unsafe {
+            std::mem::transmute::<usize, Dlopen>(hook)(c"libc.so.6".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD)
+        };
+    }
+}
+
 /// The loader searches the RUNPATH of whoever calls it, and the library's hook would make that the library. So the call
 /// is made from here, in the program, and the hook is told afterwards.
 unsafe extern "C" fn dlopen(name: *const c_char, flags: c_int) -> *mut c_void {
-    let [real, hook] = DLOPENS.each_ref().map(|function| function.load(Acquire));
-    // SAFETY: both are functions of this type, or `hook` is 0. The caller keeps to `dlopen`'s terms. The second call
-    // only opens the C library again, which makes the hook read the symbols of whatever is new.
-    unsafe {
-        let handle = std::mem::transmute::<usize, Dlopen>(real)(name, flags);
-        if !handle.is_null() && hook != 0 && hook != real {
-            std::mem::transmute::<usize, Dlopen>(hook)(c"libc.so.6".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-        }
-        handle
+    // SAFETY: that is the loader's function, and the caller keeps to its terms.
+    let handle = unsafe { std::mem::transmute::<usize, Dlopen>(DLOPENS[0].load(Acquire))(name, flags) };
+    match IS_BLIND.load(Relaxed) {
+        _ if handle.is_null() => {}
+        true => HAS_MISSED_LOAD.store(true, Relaxed),
+        false => tell_hook(),
     }
+    handle
 }
 
 /// Says once that the child of a fork records nothing. It makes only calls that are safe after a fork.
 pub(crate) fn warn_of_daemon() {
-    static WARNED: std::sync::atomic::AtomicBool = std::sync::atomic::AtomicBool::new(false);
+    static WARNED: AtomicBool = AtomicBool::new(false);
     const MESSAGE: &str = "asprof: the program is becoming a daemon, and nothing is recorded after a fork; \
                            start the recording after it\n";
     if crate::RECORDING.load(Relaxed) && !WARNED.swap(true, Relaxed) {
@@ -124,9 +129,16 @@ pub(crate) fn protect_program() {
             // A slot that the library did not hook may hold a stub that would bind it anew.
             DLOPENS[1].store(earlier.filter(|earlier| !program.code.contains(earlier)).unwrap_or(0), Release);
         }
+        // If this code is in a shared library, only the program itself can call with the program's RUNPATH.
+        let host = crate::objects::find(|first| first.segments(libc::PT_LOAD, 0).next());
+        let host =
+            host.and_then(|segment| Object::holding(segment.start as usize)).filter(|_| !program.path.is_empty());
+        host.iter().filter(|_| real_dlopen != 0).for_each(|host| _ = host.redirect(c"dlopen", real_dlopen));
         if real_daemon != 0 {
             DAEMON.store(real_daemon, Release);
-            program.redirect(c"daemon", daemon as *const () as usize);
+            host.iter()
+                .chain([&program])
+                .for_each(|object| _ = object.redirect(c"daemon", daemon as *const () as usize));
         }
     }
 }

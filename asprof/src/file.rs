@@ -50,7 +50,7 @@ fn reserve_rotated_name(live: &Path) -> Result<PathBuf, Error> {
         let mut name = stem(live).to_os_string();
         name.push(format!(".{}.jfr", utc_digits(time)));
         let rotated = live.with_file_name(name);
-        match File::create_new(&rotated) {
+        match os::new_file_options().create_new(true).open(&rotated) {
             Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => {}
             made => return made.map(|_| rotated).map_err(|error| Error::io("rotate", live, error)),
         }
@@ -60,7 +60,7 @@ fn reserve_rotated_name(live: &Path) -> Result<PathBuf, Error> {
 
 /// A file that holds its lock, which tells other processes that it is in use.
 #[derive(Debug)]
-pub(crate) struct Locked(File);
+pub(crate) struct Locked(pub(crate) os::Kept);
 
 impl std::ops::Deref for Locked {
     type Target = File;
@@ -73,7 +73,7 @@ impl std::ops::Deref for Locked {
 impl Drop for Locked {
     fn drop(&mut self) {
         // A forked child shares the lock with its parent.
-        if !crate::is_forked_child() {
+        if !crate::is_forked_child() && self.0.is_ours() {
             os::unlock(&self.0);
         }
     }
@@ -136,6 +136,8 @@ pub(crate) enum Mishap {
     Deleted,
     Moved,
     Emptied,
+    /// The program itself closed our descriptor.
+    Closed,
 }
 
 #[derive(Debug)]
@@ -152,7 +154,7 @@ pub(crate) struct JfrFile {
 impl JfrFile {
     /// `None` if another process is recording there.
     fn open(path: &Path) -> Result<Option<JfrFile>, Error> {
-        let file = open_regular(path)?;
+        let file = os::Kept::new(open_regular(path)?);
         // Between the two calls, another process may have moved the file aside.
         if !os::try_lock(&file) || !os::is_same_file(fs::metadata(path), &file) {
             return Ok(None);
@@ -177,7 +179,8 @@ impl JfrFile {
             }
             (Some(jfr), OldFile::Archive) => {
                 jfr.archive()?;
-                Moved::Archived(std::mem::replace(&mut found, JfrFile::open(path)?).and_then(JfrFile::finish))
+                let next = JfrFile::open(path)?.inspect(|next| next.inherit_mode(&jfr.path));
+                Moved::Archived(std::mem::replace(&mut found, next).and_then(JfrFile::finish))
             }
             (Some(_), OldFile::Replace) => {
                 let aside = path.with_file_name(format!(".asprof-{}.old", std::process::id()));
@@ -208,6 +211,11 @@ impl JfrFile {
         JfrFile { failed_writes: os::failed_writes(), ..self }
     }
 
+    /// Keeps the mode that the user gave an earlier file.
+    pub(crate) fn inherit_mode(&self, earlier: &Path) {
+        let _ = fs::metadata(earlier).and_then(|earlier| self.file.set_permissions(earlier.permissions()));
+    }
+
     fn archive(&mut self) -> Result<(), Error> {
         let rotated = reserve_rotated_name(&self.path)?;
         fs::rename(&self.path, &rotated).map_err(|error| {
@@ -229,7 +237,8 @@ impl JfrFile {
                 self.path = fs::read_link(os::plain_name(&self.file)).unwrap_or_default();
                 Ok(())
             }
-            Some(Mishap::Deleted) => Ok(()),
+            // The start of the next file finds it unlocked, and archives it.
+            Some(Mishap::Deleted | Mishap::Closed) => Ok(()),
             // Nothing in it can be read, and no budget would delete it.
             Some(Mishap::Emptied) => fs::remove_file(&self.path).map_err(|error| Error::io("replace", live, error)),
             None if self.len() == 0 => fs::remove_file(&self.path).map_err(|error| Error::io("replace", live, error)),
@@ -240,7 +249,7 @@ impl JfrFile {
 
     /// `None` if it is no recording, or has no name any more.
     pub(crate) fn finish(self) -> Option<FinishedFile> {
-        (starts_as_recording(&self.file) && os::is_linked(&self.file))
+        (self.file.0.is_ours() && starts_as_recording(&self.file) && os::is_linked(&self.file))
             .then_some(FinishedFile { path: self.path, _lock: self.file })
     }
 
@@ -249,8 +258,10 @@ impl JfrFile {
     }
 
     pub(crate) fn mishap(&self) -> Option<Mishap> {
+        if !self.file.0.is_ours() {
+            Some(Mishap::Closed)
         // The library goes on writing at its old offset, so an emptied file grows again, with a hole at its start.
-        if self.failed_writes == os::failed_writes() && !starts_as_recording(&self.file) {
+        } else if self.failed_writes == os::failed_writes() && !starts_as_recording(&self.file) {
             Some(Mishap::Emptied)
         } else if self.linked && !os::is_linked(&self.file) {
             Some(Mishap::Deleted)
@@ -273,7 +284,7 @@ impl JfrFile {
 
     /// Drops what a failed start wrote.
     pub(crate) fn discard_unchecked(&self) {
-        let _ = self.file.set_len(self.checked);
+        let _ = self.file.0.is_ours().then(|| self.file.set_len(self.checked));
     }
 
     /// Whether the sizes in the chunks' headers lead exactly to the file's end.
@@ -305,6 +316,7 @@ impl JfrFile {
         };
         match self.mishap() {
             Some(Mishap::Deleted) => lost("deleted"),
+            Some(Mishap::Closed) => lost("closed by the program"),
             Some(Mishap::Emptied) => lost("truncated, as logrotate's `copytruncate` does,"),
             _ => self.check_writes().map(|()| self.checked = self.len()),
         }

@@ -144,6 +144,7 @@ impl Session {
         }
         self.set_log_level(options.log_level);
 
+        os::set_events_only(false);
         let (file, moved) = path.map(|path| JfrFile::claim(path, old)).transpose()?.unzip();
         self.state.last_shape = Some(shape);
         let command = format!("{},{items}", if old == OldFile::Append { "resume" } else { "start" });
@@ -155,6 +156,7 @@ impl Session {
         if options.clock == Clock::Monotonic {
             ffi::restart_counters();
         }
+        os::set_events_only(options.is_idle());
         self.state.starts += 1;
         let id = self.state.starts;
         self.state.active = Some(Active { id, options: options.clone(), file, down: false });
@@ -176,11 +178,10 @@ impl Session {
         started.map(drop)
     }
 
-    /// After a launch: guards the library's descriptor, and stops again if its first write failed.
+    /// After a launch: stops again if its first write failed.
     fn confirm(&self, file: Option<&JfrFile>) -> Result<(), Error> {
         self.commands.set_recording(true);
         let Some(jfr) = file else { return Ok(()) };
-        os::other_descriptors(&jfr.file).into_iter().for_each(os::close_on_exec);
         jfr.check_writes().inspect_err(|_| {
             let _ = self.halt("stop");
             jfr.discard_unchecked();
@@ -206,6 +207,7 @@ impl Session {
     /// Runs a `stop` command. Returns its output, and the file if it is ours.
     pub(crate) fn stop(&mut self, command: &str) -> Result<(String, Option<FinishedFile>), Error> {
         let active = self.state.active.take();
+        os::set_events_only(false);
         if active.as_ref().is_some_and(|active| active.down) {
             return Err(down());
         }
@@ -221,10 +223,10 @@ impl Session {
         let (was_down, mut options) = (active.down, active.options.clone());
         // What can fail is done first, while the old file still records.
         let command = format!("start,{}", self.render(&mut options, true)?);
-        if let Some(old) = self.state.active.as_mut().and_then(|active| active.file.as_mut()) {
-            old.step_aside(live)?;
-        }
+        let mut old = self.state.active.as_mut().and_then(|active| active.file.as_mut());
+        old.as_mut().map_or(Ok(()), |old| old.step_aside(live))?;
         let (new, moved) = JfrFile::claim(live, OldFile::Archive)?;
+        old.inspect(|old| new.inherit_mode(&old.path));
         finished.extend(moved.settle(true));
         if !was_down {
             self.halt("stop")?;

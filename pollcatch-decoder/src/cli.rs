@@ -1,6 +1,6 @@
 //! The command line.
 
-use crate::commands::{check, diff, events, export, futures, longpolls, nativemem, report, tasks};
+use crate::commands::{check, diff, events, export, futures, longpolls, nativemem, report, tasks, top};
 use crate::sources::Inputs;
 use clap::{Parser, Subcommand};
 
@@ -8,6 +8,8 @@ const ABOUT: &str = "\
 Names the lines at which Tokio tasks are slow or stuck.
 
 Examples:
+  pollcatch-decoder run -- ./server                         record a program as it is, and report
+  pollcatch-decoder top app.jfr                             watch a running service
   pollcatch-decoder report recordings/                      what to fix first
   pollcatch-decoder report app.jfr -o report.html           the same, as a page
   pollcatch-decoder report app.jfr --debug app.debug        the same, for a stripped program
@@ -27,6 +29,12 @@ pub struct Cli {
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
+    /// Record a program that was built without pollcatch, and report when it ends
+    #[cfg(target_os = "linux")]
+    Run(crate::commands::run::Arguments),
+    /// Follow a recording while it is written
+    #[command(aliases = ["watch", "follow"])]
+    Top(top::Arguments),
     /// Say what to fix first: long polls and waits, by the harm that each did
     Report(report::Arguments),
     /// List where tasks were parked at the recording's end, or at --until

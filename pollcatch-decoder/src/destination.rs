@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 #[derive(Debug, clap::Args)]
 pub struct Destination {
-    /// Print one JSON object
+    /// Print one JSON object; the default for a file named *.json
     #[arg(long, conflicts_with = "html")]
     json: bool,
     /// Write one self-contained page; the default for a file named *.html
@@ -19,8 +19,12 @@ pub struct Destination {
     output: Option<PathBuf>,
 }
 
+fn ends_in(file: &Path, ending: &str) -> bool {
+    file.extension().is_some_and(|extension| extension.eq_ignore_ascii_case(ending))
+}
+
 fn names_page(file: &Path) -> bool {
-    file.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("html"))
+    ends_in(file, "html") || ends_in(file, "htm")
 }
 
 impl Destination {
@@ -42,7 +46,9 @@ impl Destination {
         text: impl FnOnce(&mut dyn Write) -> io::Result<()>,
     ) -> Result<()> {
         match self.output.as_deref() {
-            file if self.json => output::save(file, |out| output::json_line(out, json)),
+            file if self.json || !self.html && file.is_some_and(|file| ends_in(file, "json")) => {
+                output::save(file, |out| output::json_line(out, json))
+            }
             file if self.is_page() => output::save(file, page),
             file => output::save_styled(file, text),
         }

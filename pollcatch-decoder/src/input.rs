@@ -4,9 +4,10 @@ use crate::output::{self, WriteError};
 use crate::sources::Inputs;
 use crate::unpack::{self, Unpacker};
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use asprof_jfr::{Chunk, ErrorKind, Reader};
+use asprof_jfr::{Chunk, ErrorKind, Reader, UserEvent};
 use foldhash::HashMap;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use pollcatch_report::format::JournalV1;
 use pollcatch_report::text::parse_duration;
 use std::fs::{self, File};
 use std::io::{self, IsTerminal, Read};
@@ -54,7 +55,7 @@ fn expand(path: &Path) -> Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-/// Below the folder that was named, recordings are known by their names. Links, hidden folders and caches such as
+/// Recordings are known by their content. Links, hidden folders and caches such as
 /// Cargo's `target` are not entered.
 fn search(folder: &Path, depth: usize, files: &mut Vec<PathBuf>) -> Result<()> {
     let entries = fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
@@ -62,10 +63,9 @@ fn search(folder: &Path, depth: usize, files: &mut Vec<PathBuf>) -> Result<()> {
     for path in entries {
         let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
         let looks_readable = || File::open(&path).is_ok_and(unpack::looks_readable);
-        let may_be_packed = depth == 0 || name.ends_with(".jfr.gz") || name.ends_with(".zip");
         if name.starts_with('.') {
             continue;
-        } else if path.is_file() && (name.ends_with(".jfr") || (may_be_packed && looks_readable())) {
+        } else if path.is_file() && (name.ends_with(".jfr") || name.ends_with(".jfr.gz") || looks_readable()) {
             files.push(path);
         } else if path.is_dir() && !path.is_symlink() && depth < MAX_DEPTH && !path.join("CACHEDIR.TAG").exists() {
             search(&path, depth + 1, files)?;
@@ -103,12 +103,19 @@ struct Walk<'a> {
 impl Walk<'_> {
     fn stream(&mut self, name: &str, input: &mut dyn Read) -> Result<()> {
         let mut reader = Reader::new(input);
-        let mut repeats = 0;
+        let (mut repeats, mut has_journal) = (0, false);
         loop {
             match reader.next_chunk() {
                 Ok(None) => break,
                 Ok(Some(chunk)) if self.is_repeat(&chunk) => repeats += 1,
-                Ok(Some(chunk)) => self.chunk(name, &chunk)?,
+                Ok(Some(chunk)) => {
+                    let is_page = |event: UserEvent<'_>| event.name == JournalV1::NAME;
+                    has_journal |=
+                        chunk.offset() == 0 && chunk.size() < 1 << 20 && chunk.user_events().flatten().any(is_page);
+                    self.chunk(name, &chunk, has_journal)?;
+                }
+                // The journal makes up for the tail of a file that is live, or whose process was killed.
+                Err(error) if has_journal && error.kind() == ErrorKind::Unfinished => {}
                 Err(error) => {
                     self.gaps.add(name, &error, !matches!(error.kind(), ErrorKind::Unfinished | ErrorKind::StrayBytes))
                 }
@@ -128,8 +135,8 @@ impl Walk<'_> {
         repeat
     }
 
-    fn chunk(&mut self, name: &str, chunk: &Chunk<'_>) -> Result<()> {
-        if !chunk.is_finished() {
+    fn chunk(&mut self, name: &str, chunk: &Chunk<'_>, has_journal: bool) -> Result<()> {
+        if !chunk.is_finished() && !has_journal {
             let offset = chunk.offset();
             let problem = "the last chunk is unfinished, which is normal while the program runs or after a kill; its last few seconds may be missing";
             self.gaps.add(name, format_args!("at byte {offset}: {problem}"), false);

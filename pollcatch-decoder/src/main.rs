@@ -22,6 +22,9 @@ use std::process::ExitCode;
 fn main() -> ExitCode {
     let done = |result: anyhow::Result<()>| result.map(|()| ExitCode::SUCCESS);
     let result = match Cli::parse().command {
+        #[cfg(target_os = "linux")]
+        Command::Run(arguments) => commands::run::run(arguments),
+        Command::Top(arguments) => done(commands::top::run(arguments)),
         Command::Report(arguments) => done(commands::report::run(arguments)),
         Command::Tasks(arguments) => done(commands::tasks::run(arguments)),
         Command::Longpolls(arguments) => done(commands::longpolls::run(arguments)),

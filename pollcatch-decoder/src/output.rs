@@ -8,6 +8,7 @@ use serde::Serialize;
 use std::fs::File;
 use std::io::{self, BufWriter, Read, Write};
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// A failure to write the results. Unlike a failure to read, it ends the command.
 #[derive(Debug)]
@@ -41,7 +42,18 @@ pub fn print(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()>
 
 /// The same, for text with colours, which are dropped unless a terminal wants them.
 pub fn print_styled(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
-    write_all(AutoStream::auto(io::stdout().lock()), write)
+    match IS_STDOUT_TAKEN.load(Relaxed) {
+        true => write_all(AutoStream::auto(io::stderr().lock()), write),
+        false => write_all(AutoStream::auto(io::stdout().lock()), write),
+    }
+}
+
+static IS_STDOUT_TAKEN: AtomicBool = AtomicBool::new(false);
+
+/// Sends reports to standard error from now on, since standard output is another program's.
+#[cfg(target_os = "linux")]
+pub fn leave_stdout_alone() {
+    IS_STDOUT_TAKEN.store(true, Relaxed);
 }
 
 /// The same, or to a file without the colours.

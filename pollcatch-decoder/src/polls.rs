@@ -10,7 +10,8 @@ use pollcatch_report::format::Seen;
 use pollcatch_report::symbols::{self, DebugFiles};
 use pollcatch_report::text::Nanos;
 use pollcatch_report::waits::{Finding, Snapshot, Waits};
-use pollcatch_report::{Analysis, Coverage, Options, Poll, Source};
+use pollcatch_report::{Analysis, Coverage, Options, Poll, Source, Stack};
+use std::cell::RefCell;
 use std::collections::BTreeSet;
 
 const STRIPPED: &str = "function names are missing, because the program's binary was stripped. If Cargo did that, set \
@@ -19,6 +20,27 @@ const STRIPPED: &str = "function names are missing, because the program's binary
 const STRIPPED_FOR_GOOD: &str = "function names are missing, because the program's binary was stripped or could not be \
                                  read; build it with `strip = \"debuginfo\"` or `strip = false`";
 
+pub const OPEN_END: &str = "the recording was not stopped, and its last moments may be missing";
+
+/// Finds out which of the crates that `--own` names are in no stack.
+struct OwnCrates {
+    unseen: Vec<String>,
+    searched: foldhash::HashSet<Stack>,
+}
+
+impl OwnCrates {
+    fn new(own: &[String]) -> OwnCrates {
+        OwnCrates { unseen: own.into(), searched: Default::default() }
+    }
+
+    fn see(&mut self, stack: &Stack) {
+        if !self.unseen.is_empty() && self.searched.insert(stack.clone()) {
+            self.unseen.retain(|name| !stack.iter().any(|frame| symbols::is_in_crate(frame, name)));
+        }
+    }
+}
+
+#[derive(Default)]
 pub struct Reading {
     pub coverage: Coverage,
     pub gaps: Gaps,
@@ -67,6 +89,7 @@ impl Reading {
             (options.min_ns, Analysis::new(options), DebugFiles::new(&inputs.debug));
         let (mut kept, mut left_out, mut stripped, mut met) = (0, 0, None, BTreeSet::new());
         let (mut waits, mut has_unnamed_awaits) = (Waits::new(own), false);
+        let own_crates = RefCell::new(OwnCrates::new(own));
         let mut select = |mut poll: Poll, debug: &mut DebugFiles| {
             let is_poll = u64::from(poll.source != Source::Busy);
             if filter.is_set() && met.len() < 1 << 16 {
@@ -79,6 +102,7 @@ impl Reading {
             }
             debug.name_frames(&mut poll);
             poll.settle();
+            poll.samples.iter().for_each(|sample| own_crates.borrow_mut().see(&sample.stack));
             // Looking at every stack would be slow, and a program that is stripped is so in all of them.
             let first = poll.samples.first().filter(|_| stripped.is_none() && (kept < 1000 || kept % 1000 == 0));
             if let Some(sample) = first.filter(|sample| symbols::is_stripped(&sample.stack)) {
@@ -87,21 +111,26 @@ impl Reading {
             kept += is_poll;
             visit(poll);
         };
-        let mut gaps = input::read(inputs, |chunk| {
-            let added = analysis.add_chunk(chunk);
+        let mut add_snapshots = |snapshots: Vec<Snapshot>, debug: &mut DebugFiles| {
             let is_kept =
                 |snapshot: &Snapshot| filter.keeps_waits() && filter.keeps_time((snapshot.unix_ns, snapshot.unix_ns));
-            for mut snapshot in analysis.take_snapshots().into_iter().filter(is_kept) {
+            for mut snapshot in snapshots.into_iter().filter(is_kept) {
                 debug.name_stacks(snapshot.stacks_mut());
                 has_unnamed_awaits =
                     has_unnamed_awaits || snapshot.stacks_mut().any(|stack| symbols::is_stripped(stack));
+                snapshot.stacks_mut().for_each(|stack| own_crates.borrow_mut().see(stack));
                 waits.add(snapshot);
             }
+        };
+        let mut gaps = input::read(inputs, |chunk| {
+            let added = analysis.add_chunk(chunk);
+            add_snapshots(analysis.take_snapshots(), &mut debug);
             analysis.take_settled(|poll| select(poll, &mut debug));
             also((chunk, analysis.coverage()))?;
             Ok(added?)
         })?;
         let mut findings = analysis.finish();
+        add_snapshots(findings.snapshots, &mut debug);
         findings.polls.into_iter().chain(findings.busy).for_each(|poll| select(poll, &mut debug));
         findings.loose_samples.retain(|sample| filter.keeps_poll(sample));
 
@@ -121,6 +150,10 @@ impl Reading {
         }
         let stripped = stripped.or(has_unnamed_awaits.then_some(STRIPPED));
         let mut warnings = [coverage.losses(), debug.problems()].concat();
+        warnings.extend(
+            own_crates.into_inner().unseen.iter().map(|name| format!("--own {name} matches no crate in any stack")),
+        );
+        warnings.extend((coverage.open_ends > 0).then(|| OPEN_END.into()));
         warnings.extend(stripped.map(String::from).into_iter().chain(unmatched.clone()));
         warnings.iter().for_each(|warning| output::say("warning", warning));
         gaps.warnings.append(&mut warnings);
@@ -145,6 +178,13 @@ impl Reading {
             unmatched,
             min_ns,
         })
+    }
+
+    /// Of a live file, whose `kept` polls and whose waits in this period the caller has read.
+    pub fn of_period(coverage: Coverage, waits: Waits, kept: u64, (start, end): (i64, i64)) -> Reading {
+        let findings =
+            waits.findings(coverage.threshold_ns.unwrap_or(0), end.abs_diff(start).min(coverage.recorded_ns));
+        Reading { coverage, waits, findings, kept, period: Some((start, end)), keeps_waits: true, ..Reading::default() }
     }
 
     /// What to say if a wait that is a finding could have gone unseen.

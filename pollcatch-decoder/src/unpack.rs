@@ -33,8 +33,18 @@ fn is_known(start: &[u8]) -> bool {
     [JFR, GZIP, ZIP].iter().any(|magic| start.starts_with(magic))
 }
 
-pub fn looks_readable(file: File) -> bool {
-    peek(file).is_ok_and(|(start, _)| is_known(&start))
+/// Whether the file is a recording, or an archive that may hold one. A zip that is damaged may.
+pub fn looks_readable(mut file: File) -> bool {
+    let start = peek(&mut file).map(|(start, _)| start).unwrap_or_default();
+    let starts_known = |input: &mut dyn Read| peek(input).is_ok_and(|(start, _)| is_known(&start));
+    match file.rewind() {
+        Ok(()) if start.starts_with(GZIP) => starts_known(&mut MultiGzDecoder::new(file)),
+        Ok(()) if start == ZIP => zip::ZipArchive::new(io::BufReader::new(file)).map_or(true, |mut archive| {
+            let entries = 0..archive.len().min(MAX_ZIP_ENTRIES);
+            entries.into_iter().any(|index| archive.by_index(index).map_or(true, |mut entry| starts_known(&mut entry)))
+        }),
+        _ => start == JFR,
+    }
 }
 
 /// Calls `count` with the length of each read, and fails if that does.

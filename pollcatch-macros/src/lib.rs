@@ -2,8 +2,10 @@
 
 #![forbid(unsafe_code)]
 
+mod embed;
+
 use proc_macro2::{Span, TokenStream};
-use quote::quote;
+use quote::{TokenStreamExt, quote};
 use syn::meta::ParseNestedMeta;
 use syn::parse::Parser;
 use syn::{Error, Expr, ItemFn, LitBool, LitInt, LitStr, Result};
@@ -40,6 +42,13 @@ pub fn main(arguments: proc_macro::TokenStream, item: proc_macro::TokenStream) -
 #[proc_macro_attribute]
 pub fn test(arguments: proc_macro::TokenStream, item: proc_macro::TokenStream) -> proc_macro::TokenStream {
     expand_or_report(arguments.into(), item.into(), true).into()
+}
+
+/// The bytes of the shared library of the dependency with this name. It is for `pollcatch-decoder` alone.
+#[doc(hidden)]
+#[proc_macro]
+pub fn shared_library(name: proc_macro::TokenStream) -> proc_macro::TokenStream {
+    embed::shared_library(&name.to_string()).into()
 }
 
 fn expand_or_report(arguments: TokenStream, item: TokenStream, is_test: bool) -> TokenStream {
@@ -164,7 +173,9 @@ fn expand(tokens: TokenStream, item: TokenStream, is_test: bool) -> Result<Token
     let (threshold, name, allow) = (option(arguments.threshold.as_ref()), sig.ident.to_string(), &arguments.allow);
     let (outer, inner): (Vec<_>, Vec<_>) =
         attrs.iter().partition(|attribute| matches!(attribute.style, syn::AttrStyle::Outer));
-    let statements = &block.stmts;
+    // With the body's own braces, so that what is dropped at its end has that line.
+    let mut body = TokenStream::new();
+    block.brace_token.surround(&mut body, |inside| inside.append_all(&block.stmts));
     let (attribute, call) = if is_test {
         let timeout = option(arguments.timeout.as_ref());
         (
@@ -181,7 +192,7 @@ fn expand(tokens: TokenStream, item: TokenStream, is_test: bool) -> Result<Token
         #vis #sig {
             #(#inner)*
             // Pinned here, so that a large future is not copied from frame to frame.
-            let root = ::core::pin::pin!(async { #(#statements)* });
+            let root = ::core::pin::pin!(async #body);
             #[allow(clippy::expect_used, clippy::needless_return)]
             return ::pollcatch::__private::#call;
         }

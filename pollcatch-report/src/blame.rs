@@ -122,6 +122,10 @@ impl Poll {
 
     /// Sets `excused`, once its samples are known.
     pub fn settle(&mut self) {
+        for PollSample { wait, stack, .. } in &mut self.samples {
+            let futex = wait.as_mut().filter(|wait| wait.kind == crate::WaitKind::Lock);
+            futex.into_iter().for_each(|wait| wait.kind = symbols::futex_kind(stack).unwrap_or(wait.kind));
+        }
         self.excused = self.blame().verdict == Verdict::Excused;
     }
 }

@@ -10,6 +10,7 @@ mod blame;
 pub mod causes;
 pub mod format;
 mod join;
+pub mod linked;
 mod poll;
 mod stack;
 pub mod symbols;
@@ -19,6 +20,6 @@ pub mod waits;
 
 pub use blame::{Blame, Verdict, blame};
 pub use join::{Analysis, Coverage, Findings, FutureRow, FutureTable, Options, SideFile};
-pub use poll::{Activity, Holder, Poll, PollSample, Shortage, Source, Span, Victim, Wait, WaitKind};
+pub use poll::{Activity, Holder, Poll, PollSample, Shortage, Source, Span, Unheld, Victim, Wait, WaitKind};
 pub use stack::{Address, Frame, Function, Module, Stack};
 pub use tally::{Lengths, Percentiles, Tally, scale, sum};

@@ -85,7 +85,7 @@ impl fmt::Display for Shortage {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum WaitKind {
     Sleep,
-    /// Any futex: also a channel, a condition variable or another thread's end.
+    /// Any futex, until its stack has names that say more.
     Lock,
     Socket,
     File,
@@ -93,16 +93,32 @@ pub enum WaitKind {
     Child,
     PageFault,
     Other,
+    Channel,
+    Condvar,
+    /// Another thread's end, or its work: a join, rayon, or a `block_on`.
+    Thread,
 }
 
 impl WaitKind {
     /// In the order of their numbers in a payload.
-    pub(crate) const ALL: [WaitKind; 8] =
-        [Self::Sleep, Self::Lock, Self::Socket, Self::File, Self::Pipe, Self::Child, Self::PageFault, Self::Other];
+    pub(crate) const ALL: [WaitKind; 11] = [
+        Self::Sleep,
+        Self::Lock,
+        Self::Socket,
+        Self::File,
+        Self::Pipe,
+        Self::Child,
+        Self::PageFault,
+        Self::Other,
+        Self::Channel,
+        Self::Condvar,
+        Self::Thread,
+    ];
 
     /// Its name in JSON.
     pub fn key(self) -> &'static str {
-        ["sleep", "lock", "socket", "file", "pipe", "child", "page_fault", "other"][self as usize]
+        ["sleep", "lock", "socket", "file", "pipe", "child", "page_fault", "other", "channel", "condvar", "thread"]
+            [self as usize]
     }
 }
 
@@ -124,6 +140,9 @@ impl fmt::Display for Wait {
             WaitKind::Pipe => ("on a pipe", "on the pipe "),
             WaitKind::Child => ("for a child process", ""),
             WaitKind::PageFault => ("for page faults", ""),
+            WaitKind::Channel => ("on a blocking channel", ""),
+            WaitKind::Condvar => ("on a condition variable", ""),
+            WaitKind::Thread => ("for another thread", ""),
             WaitKind::Other => ("in the kernel", "on "),
         };
         match &self.target {
@@ -141,18 +160,46 @@ pub struct Holder {
     pub stack: Stack,
     /// Whether the lock itself named this thread.
     pub certain: bool,
+    /// Whether it does not hold the lock, but waits to write. That keeps new readers out.
+    pub is_waiting_writer: bool,
 }
 
 impl Holder {
-    /// What to say of a poll for which [`Poll::lacks_holder`] is true.
-    pub const NONE: &str = "no thread seems to hold the lock, so its guard may be held across an `await`";
-
-    /// The words before a holder's name. `rank` is 0 for the likeliest.
-    pub fn introduction(certain: bool, rank: usize) -> &'static str {
+    /// The words before its name. `rank` is 0 for the likeliest.
+    pub fn introduction(certain: bool, is_waiting_writer: bool, rank: usize) -> &'static str {
         match (certain, rank) {
+            _ if is_waiting_writer => "also waiting, to write:",
             (true, _) => "held by",
             (false, 0) => "likely held by",
             (false, _) => "or by",
+        }
+    }
+}
+
+/// Why a poll waits for a lock that no other thread seems to hold.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Unheld {
+    /// It wants to read, behind a writer that waits for an earlier reader.
+    ReadTwice,
+    /// It is a task of a multi-thread runtime, and no other such task can keep a guard while it is parked.
+    Itself,
+    AcrossAwait,
+}
+
+impl Unheld {
+    pub fn explain(self) -> &'static str {
+        match self {
+            Unheld::ReadTwice => {
+                "no other thread seems to hold the lock, so this thread may hold it itself: it reads it again, behind a \
+                 writer that waits for its first guard"
+            }
+            Unheld::Itself => {
+                "no other thread seems to hold the lock, so this thread may hold it itself, or `main` may"
+            }
+            Unheld::AcrossAwait => {
+                "no other thread seems to hold the lock, so this thread may hold it itself, or its guard may be held \
+                 across an `await`"
+            }
         }
     }
 }
@@ -286,9 +333,14 @@ impl Poll {
     }
 
     /// Whether it still waits for a lock that no thread seems to hold.
-    pub fn lacks_holder(&self) -> bool {
+    pub fn unheld(&self) -> Option<Unheld> {
         let is_lock = || self.wait().is_some_and(|wait| wait.kind == WaitKind::Lock);
-        !self.finished && self.sought_holders && self.holders.is_empty() && is_lock()
+        let has_no_holder = self.holders.iter().all(|holder| holder.is_waiting_writer);
+        (!self.finished && self.sought_holders && has_no_holder && is_lock()).then_some(match () {
+            () if !self.holders.is_empty() => Unheld::ReadTwice,
+            () if self.task_id.is_some() && self.workers > 1 => Unheld::Itself,
+            () => Unheld::AcrossAwait,
+        })
     }
 
     /// Weighs async-profiler's samples: each stands for the time until the next, and the first also since the start.

@@ -104,6 +104,7 @@ pub(crate) struct Memo {
     pub(crate) poll_depth: OnceLock<usize>,
     /// Whether it is inside `allow_blocking`, and inside `block_in_place`.
     pub(crate) excuses: OnceLock<[bool; 2]>,
+    pub(crate) futex_kind: OnceLock<Option<crate::WaitKind>>,
 }
 
 #[derive(Debug)]
@@ -149,9 +150,10 @@ impl FromIterator<Arc<Frame>> for Stack {
         let frames: Box<[Arc<Frame>]> = frames.into_iter().collect();
         let mut hasher = foldhash::fast::FixedState::default().build_hasher();
         for frame in &frames {
+            // Each process unpacks async-profiler to a path of its own, so many stacks differ in nothing else.
             match &frame.address {
-                Some(address) => address.offset.hash(&mut hasher),
-                None => frame.symbol.hash(&mut hasher),
+                Some(address) => (address.offset, &address.module.path, &address.module.build_id).hash(&mut hasher),
+                None => (&frame.symbol, &frame.library).hash(&mut hasher),
             }
         }
         Stack(Arc::new(Frames { hash: hasher.finish(), frames, memo: Memo::default() }))

@@ -76,6 +76,13 @@ impl fmt::Display for Nanos {
     }
 }
 
+pub const DEFAULT_THRESHOLD: Duration = Duration::from_millis(10);
+
+pub fn check_threshold(threshold: Duration) -> Result<Duration, String> {
+    let is_in_range = (Duration::from_micros(100)..=Duration::from_secs(86_400)).contains(&threshold);
+    is_in_range.then_some(threshold).ok_or(format!("the threshold must be from 100 µs to 24 h, not {threshold:?}"))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -102,12 +102,22 @@ static USE_COUNTER: AtomicBool = AtomicBool::new(false);
 fn origin() -> Option<(u64, u64)> {
     static ORIGIN: OnceLock<Option<(u64, u64)>> = OnceLock::new();
     *ORIGIN.get_or_init(|| {
-        let refused =
-            std::env::var("POLLCATCH_CLOCK").is_ok_and(|clock| clock.trim().eq_ignore_ascii_case("monotonic"));
+        let refused = asked_for().is_some_and(|clock| clock == "monotonic");
         let origin = (counter_is_steady() && !refused).then(|| both_clocks(counter));
         USE_COUNTER.store(origin.is_some(), Relaxed);
         origin
     })
+}
+
+fn asked_for() -> Option<String> {
+    crate::environment::variable("POLLCATCH_CLOCK").map(|clock| clock.to_string_lossy().trim().to_lowercase())
+}
+
+pub(crate) fn warn_of_unknown_choice() {
+    if let Some(clock) = asked_for().filter(|clock| clock != "monotonic") {
+        let clock = pollcatch_report::text::printable(&clock);
+        crate::warn::warn(format_args!("POLLCATCH_CLOCK={clock} is ignored; its only value is `monotonic`"));
+    }
 }
 
 /// Ticks of the counter if it is steady, and otherwise monotonic nanoseconds. Never 0 in practice.

@@ -1,22 +1,15 @@
 //! What `#[pollcatch::main]` runs.
 
 use crate::awaits::Root;
-use crate::catcher::{DEFAULT_THRESHOLD, check_threshold};
-use crate::environment::{switch, variable};
+use crate::environment::{self, switch};
 use crate::poll::Kind;
 use crate::warn::warn;
 use crate::{CatchPolls, Catcher, lock};
-use pollcatch_report::text::parse_duration;
+use pollcatch_report::text::counted;
 use std::path::PathBuf;
 use std::pin::{Pin, pin};
 use std::sync::{Arc, Mutex, Weak};
-use std::time::Duration;
 use tokio::runtime::Builder;
-
-/// Reads a threshold as users type it.
-pub(crate) fn parse_threshold(text: &str) -> Result<Duration, String> {
-    check_threshold(parse_duration(text)?).map_err(|error| error.to_string())
-}
 
 /// Tells where the long polls are when `main` ends, even by a panic.
 struct Running {
@@ -36,13 +29,8 @@ impl Running {
     }
 
     fn start(threshold: Option<&str>, file: Option<&str>) -> Option<Running> {
-        let from_environment = variable("POLLCATCH_THRESHOLD").map(|text| text.to_string_lossy().into_owned());
-        let sources = [("POLLCATCH_THRESHOLD", from_environment.as_deref()), ("the `threshold` argument", threshold)];
-        let threshold = sources.into_iter().find_map(|(source, text)| {
-            parse_threshold(text?).map_err(|error| warn(format_args!("{source} is ignored: {error}"))).ok()
-        });
-        let file = variable("POLLCATCH_FILE").map_or_else(|| file.unwrap_or("pollcatch.jfr").into(), PathBuf::from);
-        let started = Catcher::builder(&file).threshold(threshold.unwrap_or(DEFAULT_THRESHOLD)).start();
+        let (builder, file) = environment::builder(threshold, file);
+        let started = builder.start();
         let advice = "POLLCATCH_FILE chooses the file, and POLLCATCH=off silences this";
         let failed =
             |error| warn(format_args!("the program runs on, but no long polls will be caught: {error}. ({advice}.)"));
@@ -54,11 +42,16 @@ impl Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
-        match self.catcher.finish().map(|()| self.catcher.counters().long_polls) {
-            Ok(0) => {}
-            Ok(count) => {
-                let (polls, file) = (if count == 1 { "poll" } else { "polls" }, &self.file);
-                warn(format_args!("caught {count} long {polls}; run: pollcatch-decoder report {file:?}"));
+        match self.catcher.finish().map(|()| self.catcher.counters()) {
+            Ok(counters) => {
+                // As the report counts them: with those that had not ended.
+                let counts =
+                    [(counters.long_polls + counters.stuck, "long poll"), (counters.wait_findings, "wait finding")];
+                let found: Vec<String> =
+                    counts.iter().filter(|(count, _)| *count > 0).map(|&(count, what)| counted(count, what)).collect();
+                if !found.is_empty() {
+                    warn(format_args!("caught {}; run: pollcatch-decoder report {:?}", found.join(" and "), self.file));
+                }
             }
             Err(error) if error.kind() == crate::ErrorKind::Closed => {}
             Err(error) => warn(format_args!("{error}")),

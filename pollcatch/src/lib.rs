@@ -56,6 +56,8 @@ pub mod measure;
 #[allow(unsafe_code)]
 mod os;
 mod poll;
+#[cfg(has_tables)]
+mod preload;
 #[cfg(feature = "spans")]
 mod span_layer;
 mod spans;
@@ -78,6 +80,9 @@ pub use poll::{after_poll_hook, allow_blocking, before_poll_hook};
 pub use pollcatch_macros::{main, test};
 #[doc(inline)]
 pub use pollcatch_report::Activity;
+#[doc(hidden)]
+#[cfg(has_tables)]
+pub use preload::on_load as __preloaded;
 #[cfg(feature = "spans")]
 pub use span_layer::SpanLayer;
 #[cfg(feature = "tokio")]

@@ -8,18 +8,22 @@ use std::fmt::{self, Write};
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use tracing::field::{Field, Visit};
 use tracing::span::{Attributes, Id, Record};
-use tracing_subscriber::layer::{Context, Layer};
+use tracing::subscriber::Interest;
+use tracing::{Level, Metadata, Subscriber};
+use tracing_subscriber::filter::{Filtered, LevelFilter};
+use tracing_subscriber::layer::{Context, Filter, Layer};
+use tracing_subscriber::registry::LookupSpan;
 
 const MAX_FIELDS: usize = 8;
 const MAX_VALUE_LEN: usize = 96;
 
-/// Gives each long poll the `tracing` spans that it was in, and so the id of its request or trace. Needs the feature
+/// Gives each long poll the `tracing` spans that it was in, and their parents, and so the id of its request. Needs the feature
 /// `spans`.
 ///
 /// ```
 /// use tracing_subscriber::prelude::*;
 ///
-/// tracing_subscriber::registry().with(pollcatch::SpanLayer::new(["request_id", "trace_id"])).init();
+/// tracing_subscriber::registry().with(pollcatch::SpanLayer::new(["request_id"])).init();
 /// ```
 ///
 /// Every span's name is kept, but only the fields that you name, since others may hold what should not be in a
@@ -31,8 +35,13 @@ pub struct SpanLayer {
 
 impl SpanLayer {
     /// A layer that keeps the fields with these names.
-    pub fn new(fields: impl IntoIterator<Item = impl AsRef<str>>) -> SpanLayer {
-        SpanLayer { fields: fields.into_iter().map(|name| name.as_ref().trim().into()).collect() }
+    ///
+    /// It turns on no event, and no span below `INFO`. It sees those that another layer has turned on.
+    pub fn new<S>(fields: impl IntoIterator<Item = impl AsRef<str>>) -> Filtered<SpanLayer, impl Filter<S>, S> {
+        Filtered::new(
+            SpanLayer { fields: fields.into_iter().map(|name| name.as_ref().trim().into()).collect() },
+            Modest,
+        )
     }
 
     /// This runs the user's `Debug` code, so no lock may be held.
@@ -40,6 +49,23 @@ impl SpanLayer {
         let mut chosen = Chosen { layer: self, fields: Vec::new() };
         record(&mut chosen);
         chosen.fields
+    }
+}
+
+/// A layer with no filter would turn on every callsite that the other layers' own filters leave off.
+struct Modest;
+
+impl<S> Filter<S> for Modest {
+    fn enabled(&self, callsite: &Metadata<'_>, _: &Context<'_, S>) -> bool {
+        callsite.is_span()
+    }
+
+    fn callsite_enabled(&self, callsite: &'static Metadata<'static>) -> Interest {
+        if callsite.is_span() && *callsite.level() <= Level::INFO { Interest::always() } else { Interest::never() }
+    }
+
+    fn max_level_hint(&self) -> Option<LevelFilter> {
+        Some(LevelFilter::INFO)
     }
 }
 
@@ -74,18 +100,19 @@ impl Visit for Chosen<'_> {
     }
 }
 
-impl<S: tracing::Subscriber> Layer<S> for SpanLayer {
-    fn on_new_span(&self, attributes: &Attributes<'_>, id: &Id, _: Context<'_, S>) {
+impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for SpanLayer {
+    fn on_new_span(&self, attributes: &Attributes<'_>, id: &Id, context: Context<'_, S>) {
+        let parent = context.span(id).and_then(|span| span.parent()).map(|parent| parent.id().into_u64());
         let span = Span {
             name: prefix(attributes.metadata().name(), MAX_VALUE_LEN).into(),
             fields: self.chosen(|visit| attributes.record(visit)),
         };
-        lock(&shard(id.into_u64()).0).insert(id.into_u64(), span);
+        lock(&shard(id.into_u64()).0).insert(id.into_u64(), (span, parent));
     }
 
     fn on_record(&self, id: &Id, values: &Record<'_>, _: Context<'_, S>) {
         let fields = self.chosen(|visit| values.record(visit));
-        if let Some(span) = lock(&shard(id.into_u64()).0).get_mut(&id.into_u64()) {
+        if let Some((span, _)) = lock(&shard(id.into_u64()).0).get_mut(&id.into_u64()) {
             span.fields.retain(|(old, _)| fields.iter().all(|(new, _)| new != old));
             span.fields.extend(fields);
             span.fields.truncate(MAX_FIELDS);

@@ -1,12 +1,13 @@
 //! What `#[pollcatch::test]` runs. The tests of a process share one `Catcher`, and each owns its threads' polls.
 
 use crate::awaits::Root;
-use crate::catcher::{DEFAULT_THRESHOLD, Sink, tasks_of};
+use crate::catcher::{Sink, tasks_of};
 use crate::deadline::Deadline;
-use crate::entry::parse_threshold;
+use crate::environment::parse_threshold;
 use crate::poll::{Kind, slots};
 use crate::{CatchPolls, Catcher, LongPoll, lock, os};
 use pollcatch_report::causes::Places;
+use pollcatch_report::text::DEFAULT_THRESHOLD;
 use pollcatch_report::text::{Nanos, parse_duration};
 use pollcatch_report::{Verdict, blame};
 use std::collections::BTreeMap;

@@ -4,6 +4,7 @@
 mod abi;
 mod any_version;
 mod attributes;
+mod awaits;
 mod capture;
 mod catcher;
 mod catcher_files;

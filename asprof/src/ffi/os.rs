@@ -10,7 +10,8 @@ use std::path::Path;
 use std::ptr;
 use std::sync::OnceLock;
 
-pub(crate) use asprof_sys::{failed_writes, lend_sigtrap, recovers_from_faults, without_signals};
+pub(crate) use asprof_sys::descriptors::Kept;
+pub(crate) use asprof_sys::{failed_writes, lend_sigtrap, recovers_from_faults, set_events_only, without_signals};
 pub(crate) use libc::{SIGPROF, SIGVTALRM};
 
 /// A pthread key whose only use is its destructor.
@@ -111,10 +112,15 @@ pub(crate) fn kernel_release() -> String {
     }
 }
 
+/// A recording holds paths and peers, so only its owner and their group may read it.
+pub(crate) fn new_file_options() -> OpenOptions {
+    OpenOptions::new().write(true).mode(0o640).clone()
+}
+
 /// Opens without truncating, and without waiting if the path is a FIFO or a device.
 pub(crate) fn open_for_output(path: &Path) -> io::Result<File> {
     let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
-    OpenOptions::new().read(true).write(true).create(true).truncate(false).custom_flags(flags).open(path)
+    new_file_options().read(true).create(true).truncate(false).custom_flags(flags).open(path)
 }
 
 pub(crate) fn read_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
@@ -181,10 +187,4 @@ pub(crate) fn is_any_thread_awake(name: &str) -> bool {
         |stat: String| stat.split_once(&format!(" ({name}) ")).is_some_and(|(_, rest)| !rest.starts_with('S'));
     let threads = fs::read_dir("/proc/self/task").into_iter().flatten().flatten();
     threads.filter_map(|thread| fs::read_to_string(thread.path().join("stat")).ok()).any(is_awake)
-}
-
-/// Keeps the descriptor from child programs.
-pub(crate) fn close_on_exec(fd: i32) {
-    // SAFETY: the call changes only a flag, and fails on a descriptor that is not open.
-    unsafe { libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC) };
 }

@@ -78,7 +78,32 @@ pub(crate) fn is_same_file(_: io::Result<std::fs::Metadata>, _: &File) -> bool {
     false
 }
 
-pub(crate) fn close_on_exec(_: i32) {}
+pub(crate) fn set_events_only(_: bool) {}
+
+pub(crate) fn new_file_options() -> std::fs::OpenOptions {
+    File::options()
+}
+
+#[derive(Debug)]
+pub(crate) struct Kept(File);
+
+impl Kept {
+    pub(crate) fn new(file: File) -> Kept {
+        Kept(file)
+    }
+
+    pub(crate) fn is_ours(&self) -> bool {
+        true
+    }
+}
+
+impl std::ops::Deref for Kept {
+    type Target = File;
+
+    fn deref(&self) -> &File {
+        &self.0
+    }
+}
 
 pub(crate) fn is_linked(_: &File) -> bool {
     false

@@ -1,6 +1,9 @@
 //! Ordinary code, with no hint to the optimiser. The tests find a line by the comment at its end.
 
+mod hosts;
+mod locks;
 mod polls;
+mod waits;
 
 use std::time::{Duration, Instant};
 
@@ -18,12 +21,47 @@ fn variant() -> String {
     std::env::args().nth(2).unwrap_or_default()
 }
 
+/// Ends the process as the variant says.
+fn die() -> ! {
+    let signal = match variant().as_str() {
+        "term" => libc::SIGTERM,
+        "kill" => libc::SIGKILL,
+        "abort" => std::process::abort(),
+        _ => 0,
+    };
+    // SAFETY: the call touches no memory.
+    unsafe { libc::raise(signal) };
+    std::process::exit(0)
+}
+
+fn die_after(millis: u64) {
+    std::thread::spawn(move || {
+        std::thread::sleep(ms(millis));
+        die()
+    });
+}
+
 pub fn run() {
     match std::env::args().nth(1).unwrap_or_default().as_str() {
         "everywhere" => polls::everywhere(),
         "turns" => polls::turns(),
         "in_place" => polls::in_place(),
         "restless" => polls::restless(),
+        "hangs" => waits::hangs(),
+        "lock_queue" => waits::lock_queue(),
+        "full_pool" => waits::full_pool(),
+        "leak" => waits::leak(),
+        "healthy" => waits::healthy(),
+        "victims" => waits::victims(),
+        "frozen" => waits::frozen(),
+        "futexes" => locks::futexes(),
+        "held" => locks::held(),
+        "reads_twice" => locks::reads_twice(),
+        "dies" => hosts::dies(),
+        "serves" => hosts::serves(),
+        "closes" => hosts::closes(),
+        "mistreated" => hosts::mistreated(),
+        "daemon" => hosts::daemon(),
         other => panic!("there is no scene {other:?}"),
     }
 }

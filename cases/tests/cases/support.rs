@@ -124,3 +124,12 @@ pub fn at<'a>(list: &'a Value, mark: &str) -> &'a Value {
 pub fn millis(nanos: &Value) -> u64 {
     nanos.as_u64().unwrap() / 1_000_000
 }
+
+#[track_caller]
+pub fn eventually(mut is_so: impl FnMut() -> bool) {
+    let start = std::time::Instant::now();
+    while !is_so() {
+        assert!(start.elapsed().as_secs() < 60, "it never happened");
+        std::thread::sleep(std::time::Duration::from_millis(50));
+    }
+}

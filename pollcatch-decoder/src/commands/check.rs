@@ -3,7 +3,7 @@
 use super::diff::side;
 use crate::filter::Filter;
 use crate::model::{Change, Diff, Report};
-use crate::polls::Reading;
+use crate::polls::{OPEN_END, Reading};
 use crate::sources::Inputs;
 use crate::{input, output, terminal};
 use anyhow::{Result, bail};
@@ -80,6 +80,10 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         side(inputs, filter, ranking)
     };
     let mut new = read(&arguments.inputs, &arguments.filter)?;
+    new.summary
+        .unused_allow
+        .iter()
+        .for_each(|name| output::say("warning", &format!("--allow {name} matches no function in any long poll")));
     let max_ns = arguments.max.map(input::nanos).or(new.reading.coverage.threshold_ns).unwrap_or(0);
     let old = arguments
         .baseline
@@ -199,6 +203,7 @@ fn doubt(reading: &Reading, arguments: &Arguments, max_ns: u64) -> Option<String
     let unreadable = reading.gaps.damaged.then(|| "part of the input could not be read; see the warnings.".to_string());
     let limit =
         reading.waits.limits.first().filter(|_| arguments.max_wait.is_some()).map(|limit| limit.explain().into());
+    let unreadable = unreadable.or((coverage.open_ends > 0).then(|| format!("{OPEN_END}.")));
     let partial = unreadable.or(coverage.blind_spots().pop()).or(limit).filter(|_| !arguments.partial);
     match coverage.threshold_ns {
         _ if !coverage.saw_polls() => coverage.summary().pop(),

@@ -11,7 +11,10 @@ mod perfetto;
 mod pprof;
 mod profile;
 pub mod report;
+#[cfg(target_os = "linux")]
+pub mod run;
 pub mod tasks;
+pub mod top;
 
 use crate::sources::Inputs;
 use crate::{input, output};

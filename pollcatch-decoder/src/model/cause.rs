@@ -3,6 +3,7 @@
 use super::waits::PlaceJson;
 use crate::output;
 use pollcatch_report::causes::{Cause, Delays, Places, advice};
+use pollcatch_report::format::ProcessV1;
 use pollcatch_report::text::{Nanos, counted, prefix, short_path};
 use pollcatch_report::{Holder, Poll, Span, Tally, scale, sum, symbols, waits};
 use serde::Serialize;
@@ -35,6 +36,7 @@ pub struct HolderJson {
     line: Option<u32>,
     thread_name: Arc<str>,
     certain: bool,
+    waiting_to_write: bool,
 }
 
 impl HolderJson {
@@ -46,12 +48,13 @@ impl HolderJson {
             line: frame.map(|frame| frame.line).filter(|&line| line > 0),
             thread_name: Arc::clone(&holder.thread_name),
             certain: holder.certain,
+            waiting_to_write: holder.is_waiting_writer,
         }
     }
 
     /// `rank` is 0 for the likeliest.
     pub fn describe(&self, rank: usize) -> String {
-        let how = Holder::introduction(self.certain, rank);
+        let how = Holder::introduction(self.certain, self.waiting_to_write, rank);
         let place = self.file.as_ref().zip(self.line).map(|(file, line)| format!("  {}:{line}", short_path(file)));
         let function = self.function.as_deref().unwrap_or("unnamed code");
         format!("{how} {function}{}, on thread {}", place.unwrap_or_default(), self.thread_name)
@@ -202,8 +205,13 @@ fn source_line(cause: &Cause, recorded_unix_ns: i64) -> Option<String> {
 }
 
 impl CauseJson {
-    /// `processes` is how many the recordings are of.
-    pub fn new(cause: &Cause, own: &[String], processes: usize, recorded_unix_ns: i64) -> CauseJson {
+    /// `processes` are all that the recordings are of.
+    pub fn new(
+        cause: &Cause,
+        own: &[String],
+        processes: &BTreeMap<u64, ProcessV1>,
+        recorded_unix_ns: i64,
+    ) -> CauseJson {
         let (lengths, activities) = (cause.lengths.percentiles().unwrap_or_default(), cause.activities.ranked());
         let sites =
             |sites: &Tally<Arc<str>>| sites.ranked().into_iter().map(|(name, count)| Site { name, count }).collect();
@@ -212,7 +220,7 @@ impl CauseJson {
         let holders = holders.iter().take(3).filter(|&&(_, weight)| weight >= holders[0].1 / 8).cloned();
         let holder = |((function, place, thread_name, certain), _): ((_, Option<_>, _, _), u64)| {
             let (file, line) = place.unzip();
-            HolderJson { function, file, line, thread_name, certain }
+            HolderJson { function, file, line, thread_name, certain, waiting_to_write: false }
         };
         let (file, line) = cause.line().unzip();
         let mut json = CauseJson {
@@ -272,7 +280,7 @@ impl CauseJson {
         }
     }
 
-    fn describe(&self, cause: &Cause, own: &[String], processes: usize) -> Vec<String> {
+    fn describe(&self, cause: &Cause, own: &[String], processes: &BTreeMap<u64, ProcessV1>) -> Vec<String> {
         let mut lines = Vec::new();
         if self.unfinished > 0 {
             lines.push(format!(
@@ -294,6 +302,9 @@ impl CauseJson {
             lines.push(format!("waited {wait}, among others"));
         }
         lines.extend(self.holders.iter().enumerate().map(|(rank, holder)| holder.describe(rank)));
+        lines.extend(
+            cause.keeps_waiting.iter().map(|waiter| format!("holds a lock meanwhile, for which {waiter} waits")),
+        );
         let places = shares(&cause.lines, |(file, line)| format!("at {}:{line}", short_path(file)));
         let calls = shares(&cause.calls, |called| format!("in {}", called.as_deref().unwrap_or("its own code")));
         lines.extend([places, calls].into_iter().find(|shares| shares.len() > 1).map(|shares| shares.join(", ")));
@@ -317,7 +328,13 @@ impl CauseJson {
                 _ => Some(format!("every worker of its runtime was held for {}", Nanos(nanos))),
             }
         }));
-        lines.extend((processes > 1).then(|| format!("seen in {} of {processes} processes", self.processes)));
+        if processes.len() > 1 {
+            let name = |process: &ProcessV1| format!("{} {} on {}", process.program, process.process_id, process.host);
+            let mut names: Vec<String> =
+                cause.runs.iter().filter_map(|run| processes.get(run)).take(3).map(name).collect();
+            names.extend((self.processes > 3).then(|| "and more".into()));
+            lines.push(format!("seen in {} of {} processes: {}", self.processes, processes.len(), names.join(", ")));
+        }
         let estimated = if cause.watched > 0 { "; lengths are estimates, from watching the workers" } else { "" };
         lines.extend((self.samples > 0).then(|| format!("rests on {}{estimated}", counted(self.samples, "sample"))));
         lines

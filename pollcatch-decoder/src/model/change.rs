@@ -300,7 +300,7 @@ impl Diff {
         };
         let only_old = old.summary.causes.iter().filter(|cause| find(new, cause).is_none());
         let compared = |cause: &Cause| {
-            let json = CauseJson::new(cause, own, 0, 0);
+            let json = CauseJson::new(cause, own, &Default::default(), 0);
             let [before, after] =
                 [old, new].map(|side| find(side, cause).map(|index| (&side.summary.causes[index], side)));
             let change = match (before, after) {

@@ -8,7 +8,7 @@ use crate::polls::Reading;
 use pollcatch_report::causes::{Cause, DEBUG_SETTING, Places, Starvation, Summary};
 use pollcatch_report::text::{Nanos, counted};
 use pollcatch_report::waits::FindingKind;
-use pollcatch_report::{Coverage, Holder, Poll, Shortage, sum, symbols};
+use pollcatch_report::{Coverage, Poll, Shortage, sum, symbols};
 use serde::Serialize;
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -76,9 +76,9 @@ pub struct Busy {
 #[derive(Debug, Serialize)]
 pub struct Stuck {
     process_id: Option<u32>,
-    thread_id: u64,
+    pub thread_id: u64,
     thread_name: Option<Arc<str>>,
-    duration_ns: u64,
+    pub duration_ns: u64,
     holders: Vec<HolderJson>,
     /// A headline, then its stack and what it waits on.
     pub text: Vec<String>,
@@ -100,6 +100,8 @@ pub struct Report {
     pub coverage: CoverageJson,
     /// What a reader must know before the rest.
     pub alerts: Vec<String>,
+    #[serde(skip)]
+    pub blind_spots: Vec<String>,
     /// The period, the processes, the coverage and the filters, in words.
     pub header: Vec<String>,
     pub verdict: Option<String>,
@@ -171,7 +173,7 @@ fn stuck(poll: &Poll, places: &mut Places) -> Stuck {
     text.extend(poll.wait().map(|wait| format!("waits {wait}")));
     let holders: Vec<HolderJson> = poll.holders.iter().map(|holder| HolderJson::of(holder, places)).collect();
     text.extend(holders.iter().enumerate().map(|(rank, holder)| holder.describe(rank)));
-    text.extend(poll.lacks_holder().then(|| Holder::NONE.into()));
+    text.extend(poll.unheld().map(|unheld| unheld.explain().into()));
     let (process_id, thread_id, thread_name) = (poll.process_id, poll.thread_id, poll.thread_name.clone());
     Stuck { process_id, thread_id, thread_name, duration_ns: poll.duration_ns, holders, text }
 }
@@ -270,9 +272,7 @@ impl Report {
         let causes = |causes: &[Cause]| -> Vec<CauseJson> {
             causes
                 .iter()
-                .map(|cause| {
-                    CauseJson::new(cause, own, coverage.processes.len(), coverage.period.unwrap_or_default().0)
-                })
+                .map(|cause| CauseJson::new(cause, own, &coverage.processes, coverage.period.unwrap_or_default().0))
                 .collect()
         };
         let total = |causes: &[Cause]| sum(causes.iter().map(|cause| cause.lengths.total));
@@ -281,6 +281,9 @@ impl Report {
                 .concat();
         alerts.extend(coverage.summary().pop().filter(|_| !coverage.saw_polls() && hottest.is_empty()));
         alerts.extend(reading.waits.limits.iter().map(|limit| limit.explain().to_string()));
+        alerts.extend(
+            reading.gaps.damaged.then(|| "Part of the input is damaged or cut short; see the warnings.".into()),
+        );
         if !summary.stuck.is_empty() {
             alerts
                 .push(format!("{} had not ended when the recording did.", counted(summary.stuck.len() as u64, "poll")));
@@ -321,6 +324,7 @@ impl Report {
             },
             header: header(reading, &alerts),
             alerts,
+            blind_spots: coverage.blind_spots(),
             verdict: verdict(reading, summary, total(&summary.causes)).map(|polls| with_waits(polls, reading, summary)),
             first: None,
             lead: Vec::new(),

@@ -27,14 +27,14 @@ impl std::fmt::Display for PlaceJson {
 #[derive(Clone, Debug, Serialize)]
 pub struct ParkedJson {
     #[serde(flatten)]
-    place: PlaceJson,
+    pub place: PlaceJson,
     kind: &'static str,
     count: u64,
     longest_ns: u64,
     /// A headline, then its callers.
     pub text: Vec<String>,
-    frames: Vec<String>,
-    lines: Vec<Option<String>>,
+    pub frames: Vec<String>,
+    pub lines: Vec<Option<String>>,
 }
 
 impl ParkedJson {

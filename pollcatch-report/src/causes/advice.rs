@@ -1,15 +1,20 @@
 //! The usual fix for each kind of cause.
 
 use super::cause::Cause;
-use crate::poll::{Activity, WaitKind};
+use crate::poll::{Activity, Unheld, WaitKind};
 
 /// What a build needs for lines.
 pub const DEBUG_SETTING: &str = "[profile.release]\ndebug = \"limited\"";
 
 /// One line on what is usually done about it.
 pub fn advice(cause: &Cause) -> &'static str {
-    let passes =
-        |name: &str| cause.stack.iter().any(|(stack, _)| stack.iter().any(|frame| frame.symbol.contains(name)));
+    // Only what the culprit called counts, and generic arguments may name anything.
+    let called = cause.stack.iter().flat_map(|(stack, index)| &stack[..index.map_or(stack.len(), |index| index + 1)]);
+    let called: Vec<String> = called.map(|frame| crate::symbols::function(&frame.symbol)).collect();
+    let passes = |name: &str| called.iter().any(|function| function.contains(name));
+    if cause.keeps_waiting.is_some() {
+        return "Do this work outside the lock: take what it needs, drop the guard, and lock again to store the result.";
+    }
     let Some(wait) = cause.waits.heaviest().filter(|_| cause.activities.heaviest() == Some(Activity::Blocked)) else {
         return match cause.activities.heaviest() {
             Some(Activity::OnCpu) if passes("std::fs::") || passes("std::sys::fs::") => {
@@ -27,20 +32,30 @@ pub fn advice(cause: &Cause) -> &'static str {
             "The kernel was growing the table of descriptors. Grow it before any thread starts, by `dup2` to a high number."
         }
         WaitKind::Sleep => "Use `tokio::time::sleep(..).await`.",
-        WaitKind::Lock if cause.unheld > 0 && (passes("Mutex") || passes("RwLock")) => {
-            "No thread seems to hold the lock, so its guard may be held across an `await`. Drop the guard first."
+        WaitKind::Lock => match cause.unheld {
+            Some(Unheld::ReadTwice | Unheld::Itself) => {
+                "Look up this stack for a guard of the same lock. Pass that guard down, or drop it before locking again."
+            }
+            Some(Unheld::AcrossAwait) => "Drop the lock's guard before any `await`, and before locking it again.",
+            None if passes("tokio::sync::") => "Await the lock, in place of its `blocking_` call.",
+            None => "Make its holder do the slow work outside the lock. An async lock would only hide the wait.",
+        },
+        WaitKind::Channel | WaitKind::Condvar | WaitKind::Thread if passes("tokio::sync::") || passes("block_on") => {
+            "Await it, in place of blocking on it."
         }
-        WaitKind::Lock
-            if passes("mpsc") || passes("mpmc") || passes("Condvar") || passes("JoinHandle") || passes("block_on") =>
-        {
-            "It waits for another thread. Await a `tokio::sync` channel, or move the wait to `spawn_blocking`."
+        WaitKind::Channel => "Await a `tokio::sync` channel, or move the wait to `spawn_blocking`.",
+        WaitKind::Condvar => "Await a `tokio::sync::Notify`, or move the wait to `spawn_blocking`.",
+        WaitKind::Thread if passes("rayon") => {
+            "Start the work with `rayon::spawn`, and await its result on a `oneshot`."
         }
-        WaitKind::Lock => "Do the slow work outside the lock, or use a `tokio::sync` lock.",
+        WaitKind::Thread => "Run the work with `spawn_blocking`, and await that.",
         _ if passes("std::process::") => "Use `tokio::process::Command`.",
         WaitKind::Child => "Use `tokio::process::Command`.",
         WaitKind::Socket => "Use an async client, or move the call to `spawn_blocking`.",
         WaitKind::File => "Use `tokio::fs`, or move the call to `spawn_blocking`.",
-        WaitKind::Pipe if wait.target.is_some() => "Write from a thread of its own, as `tracing-appender` does.",
+        WaitKind::Pipe if wait.target.as_ref().is_some_and(|name| !name.starts_with('/')) => {
+            "Write from a thread of its own, as `tracing-appender` does."
+        }
         WaitKind::Pipe => "Use Tokio's pipes, or move the call to `spawn_blocking`.",
         WaitKind::PageFault => "The memory was not resident. Touch a mapped file inside `spawn_blocking`.",
         WaitKind::Other => "Move the call to `spawn_blocking`, or make it before the runtime starts.",

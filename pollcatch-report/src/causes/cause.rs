@@ -39,8 +39,10 @@ pub struct Cause {
     pub lines: Tally<(Arc<str>, u32)>,
     pub waits: Tally<Wait>,
     pub holders: HolderTally,
-    /// How many of its polls were still waiting for a lock that no thread seemed to hold.
-    pub unheld: u64,
+    /// Why, if a poll was still waiting for a lock that no other thread seemed to hold.
+    pub unheld: Option<crate::Unheld>,
+    /// The title of a cause that waited for a lock while this one held it.
+    pub keeps_waiting: Option<String>,
     stacks: Tally<Stack>,
     /// The spans of its longest poll that had any.
     pub spans: Vec<Span>,
@@ -144,8 +146,8 @@ impl Cause {
         }
 
         if part.shares.iter().any(|(sample, _)| sample.wait.as_ref().is_some_and(|wait| wait.kind == WaitKind::Lock)) {
-            self.unheld += u64::from(poll.lacks_holder());
-            for (rank, holder) in poll.holders.iter().enumerate() {
+            self.unheld = self.unheld.or(poll.unheld());
+            for (rank, holder) in poll.holders.iter().filter(|holder| !holder.is_waiting_writer).enumerate() {
                 let frame = places.frame(&holder.stack);
                 let (function, line) = (frame.as_deref().map(symbols::name), frame.as_deref().and_then(line_of));
                 self.holders

@@ -41,6 +41,8 @@ pub struct Summary {
     pub busy_longest_ns: u64,
     /// The polls that never ended, in order of process and start.
     pub stuck: Vec<Poll>,
+    /// The allowed names that no poll passed through.
+    pub unused_allow: Vec<String>,
 }
 
 #[derive(Debug, Default)]
@@ -78,6 +80,7 @@ pub struct Ranking {
     pub allow: Vec<String>,
     /// Whether a poll that reaches the limit only with its time without a CPU is cleared, however little that is.
     pub forgives_starvation: bool,
+    used_allow: Vec<String>,
     summary: Summary,
     causes: Table,
     excused: Table,
@@ -98,6 +101,11 @@ impl Ranking {
             self.add_busy(poll);
             return (Verdict::Short, Vec::new());
         }
+        let passes =
+            |name: &String| poll.samples.iter().any(|sample| crate::symbols::passes_through(&sample.stack, name));
+        let used: Vec<String> =
+            self.allow.iter().filter(|name| !self.used_allow.contains(name) && passes(name)).cloned().collect();
+        self.used_allow.extend(used);
         let limit = self.limit_ns.unwrap_or(poll.threshold_ns.min(poll.duration_ns));
         let mut judged = blame(poll, limit, &self.allow);
         if self.forgives_starvation && judged.verdict == Verdict::AtFault && judged.own_ns < limit {
@@ -169,8 +177,17 @@ impl Ranking {
             self.causes.causes[cause].all_held_ns = Some(nanos);
         }
         self.summary.stuck.sort_by_key(|poll| (poll.run, poll.start_unix_ns));
-        let [causes, excused, busy] =
+        let [mut causes, excused, busy] =
             [self.causes, self.excused, self.busy].map(|table| table.finish(&mut self.places));
+        let holder = |waiter: &Cause| {
+            waiter.holders.heaviest().map(|(function, line, ..)| ((function, line), waiter.key.title()))
+        };
+        let waiters: HashMap<_, String> = causes.iter().rev().filter_map(holder).collect();
+        for cause in &mut causes {
+            let place = (cause.key.culprit.as_ref().map(|culprit| culprit.function.clone()), cause.line());
+            cause.keeps_waiting = waiters.get(&place).filter(|_| place.0.is_some()).cloned();
+        }
+        self.summary.unused_allow = self.allow.into_iter().filter(|name| !self.used_allow.contains(name)).collect();
         Summary { causes, excused, busy, ..self.summary }
     }
 }

@@ -115,6 +115,9 @@ pub struct CoverageV3 {
     pub unreached: Vec<String>,
     /// The names of threads that ran tasks inside `block_on`, whose own future was not timed.
     pub untimed_roots: Vec<String>,
+    /// The number of the flush that follows it, from 1, and whether that is the file's last.
+    pub flush: u64,
+    pub is_last: bool,
 }
 
 impl CoverageV3 {
@@ -133,7 +136,7 @@ impl CoverageV3 {
         };
         let out = names(out.ints(&[self.dropped_ns, self.workers_watched, gaps]), &[]);
         let out = out.text(prefix(&self.no_tables, MAX_REASON_LEN)).text(prefix(&self.no_awaits, MAX_REASON_LEN));
-        names(names(out, &self.unreached), &self.untimed_roots).0
+        names(names(out, &self.unreached), &self.untimed_roots).ints(&[self.flush, self.is_last.into()]).0
     }
 
     /// Reads the event with this name. `None` if the bytes are malformed.
@@ -150,7 +153,8 @@ impl CoverageV3 {
             return Some(CoverageV3 { no_awaits: "the recording is older than that feature".into(), ..coverage });
         }
         let (no_tables, no_awaits) = (input.text()?.into(), input.text()?.into());
-        Some(CoverageV3 { no_tables, no_awaits, unreached: names(input)?, untimed_roots: names(input)?, ..coverage })
+        let (unreached, untimed_roots, [flush, last]) = (names(input)?, names(input)?, input.ints()?);
+        Some(CoverageV3 { no_tables, no_awaits, unreached, untimed_roots, flush, is_last: last & 1 != 0, ..coverage })
     }
 
     fn read_v1(input: &mut Reader<'_>) -> Option<CoverageV3> {

@@ -68,7 +68,12 @@ impl PollV4 {
             .ints(&[poll.holders.len().min(3) as u64]);
         for holder in poll.holders.iter().take(3) {
             let (name, stack) = (names.text(Some(&holder.thread_name)), names.stack(&holder.stack));
-            out = out.ints(&[holder.thread_id, name, stack, holder.certain.into()]);
+            out = out.ints(&[
+                holder.thread_id,
+                name,
+                stack,
+                u64::from(holder.certain) | u64::from(holder.is_waiting_writer) << 1,
+            ]);
         }
         let spans = poll.spans.iter().fold(Writer::default().ints(&[poll.spans.len() as u64]), |out, span| {
             let out = out.text(&span.name).ints(&[span.fields.len() as u64]);
@@ -170,11 +175,12 @@ impl PollV4 {
         let run = self.run;
         [poll.thread_name, poll.label, poll.spawned_at] = self.texts.map(|text| names.text(run, text));
         poll.spans = self.spans;
-        let holder = |[thread_id, name, stack, certain]: [u64; 4]| Holder {
+        let holder = |[thread_id, name, stack, flags]: [u64; 4]| Holder {
             thread_id,
             thread_name: names.text(run, name).unwrap_or_default(),
             stack: names.stack(run, stack),
-            certain: certain & 1 != 0,
+            certain: flags & 1 != 0,
+            is_waiting_writer: flags & 2 != 0,
         };
         poll.holders = self.holders.into_iter().map(holder).collect();
         let victim = |[stack, label, tasks, total_ns, max_ns]: [u64; 5]| Victim {
@@ -248,7 +254,13 @@ mod tests {
             label: Some(text.into()),
             shortage: Shortage::Paused,
             spans: vec![Span { name: "request".into(), fields: vec![("id".into(), text.into()); 3] }],
-            holders: vec![Holder { thread_id: 3, thread_name: "t".into(), stack: stack("hold", 1), certain: true }],
+            holders: vec![Holder {
+                thread_id: 3,
+                thread_name: "t".into(),
+                stack: stack("hold", 1),
+                certain: true,
+                is_waiting_writer: true,
+            }],
             victims: vec![Victim {
                 stack: stack("wait", 2),
                 label: Some("get".into()),

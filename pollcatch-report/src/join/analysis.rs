@@ -6,11 +6,13 @@
 use super::batches::{Batch, Samples};
 use super::clock::{self, RateFit};
 use super::coverage::Coverage;
+use super::journal::{self, Journal};
 use super::side_file::SideFile;
 use super::timeline::{Entry, MAX_WAITING, MAX_WAITING_PER_THREAD, StackSet, Timeline, keep_newest};
 use super::walks::Walks;
 use crate::format::{
-    AwaitsV1, CoverageV3, FuturePollV1, FutureV1, Interval, Names, PollV1, PollV2, PollV4, ProcessV1, Seen,
+    AwaitsV1, CoverageV3, EndedPoll, FuturePollV1, FutureV1, Interval, JournalV1, LoggedKind, Names, PollV1, PollV2,
+    PollV4, ProcessV1, Seen,
 };
 use crate::poll::{Poll, PollSample, Source};
 use crate::stack::Stack;
@@ -71,6 +73,8 @@ pub struct Analysis {
     busy: Vec<Entry>,
     /// The payloads of snapshots that have not been taken.
     awaits: Vec<Vec<u8>>,
+    /// By run.
+    journals: HashMap<u64, Journal>,
     chunk_start_ns: i64,
     rate: RateFit,
     /// Sampled polls that wait for `rate`, each with its thread and end.
@@ -226,12 +230,21 @@ impl Analysis {
                 let left_off = self.next_sequence.replace(report.next_sequence);
                 report.first_sequence = report.first_sequence.min(left_off.unwrap_or(u64::MAX));
                 self.origin = Some(Origin::Run(report.run));
+                let journal = self.journals.entry(report.run).or_default();
+                if report.flush >= journal.flushed {
+                    (journal.flushed, journal.is_closed) = (report.flush, report.is_last || report.flush == 0);
+                }
                 self.coverage.add_report(report);
                 return Some(());
             }
             AwaitsV1::NAME => {
                 // Its stacks may be defined later in the chunk.
                 self.awaits.push(event.data.into());
+                return Some(());
+            }
+            JournalV1::NAME => {
+                let (run, page, bytes) = JournalV1::decode(event.data)?;
+                self.journals.entry(run).or_default().add_page(page, bytes);
                 return Some(());
             }
             Names::NAME => return self.names.add(event.data),
@@ -249,6 +262,9 @@ impl Analysis {
         let poll = &mut entry.poll;
         poll.clock_seconds = clock::clock_seconds(chunk, poll.start_unix_ns);
         self.coverage.add_record(poll);
+        if let Some(journal) = self.journals.get_mut(&poll.run).filter(|_| poll.finished) {
+            journal.strike(poll.thread_id, payload_start);
+        }
         let origin = *self.origin.insert(Origin::Run(poll.run));
         if poll.source == Source::Busy {
             self.busy.push(entry);
@@ -367,15 +383,17 @@ impl Analysis {
         });
     }
 
-    fn conclude(&mut self, Entry { mut poll, record }: Entry) -> Option<Poll> {
-        if poll.duration_ns < self.options.min_ns && poll.source != Source::Busy {
-            return None;
-        }
+    fn conclude(&mut self, entry: Entry) -> Option<Poll> {
+        (entry.poll.duration_ns >= self.options.min_ns || entry.poll.source == Source::Busy).then(|| self.filled(entry))
+    }
+
+    fn filled(&mut self, Entry { mut poll, record }: Entry) -> Poll {
         match record {
             Some(record) => record.fill(&mut poll, &mut self.names),
-            None => poll.weigh_by_time(),
+            None if poll.samples.iter().all(|sample| sample.weight_ns == 0) => poll.weigh_by_time(),
+            None => {}
         }
-        Some(poll)
+        poll
     }
 
     /// Hands over polls to which nothing more can be added, if many are at hand. They come in no order.
@@ -409,8 +427,81 @@ impl Analysis {
         snapshots
     }
 
+    /// Adds what a journal holds that no chunk did. Returns whether that is all that its run can have left unflushed.
+    fn add_journal(&mut self, run: u64, mut journal: Journal) -> bool {
+        let mut report = None;
+        for logged in journal.unflushed() {
+            self.coverage.extend_period(logged.unix_ns, logged.unix_ns);
+            match logged.kind {
+                LoggedKind::Names => _ = self.names.add(&logged.payload),
+                LoggedKind::Awaits => self.awaits.push(logged.payload),
+                LoggedKind::Coverage => report = CoverageV3::decode(CoverageV3::NAME, &logged.payload),
+                LoggedKind::Poll | LoggedKind::Draft => {
+                    let Some(record) = PollV4::decode(PollV4::NAME, &logged.payload) else { continue };
+                    let (start, poll) = (record.interval.start, record.outline(logged.unix_ns));
+                    self.coverage.add_record(&poll);
+                    poll.finished.then(|| journal.strike(poll.thread_id, start));
+                    let entry = Entry { poll, record: Some(record.into()) };
+                    match entry.poll.source {
+                        Source::Busy => self.busy.push(entry),
+                        _ => self.timeline(run, entry.poll.thread_id).add_record(start, entry),
+                    }
+                }
+            }
+        }
+        // Its count of records may include some that the log had no room for, and the ring has those.
+        report.into_iter().for_each(|report| self.coverage.add_report(CoverageV3 { next_sequence: 0, ..report }));
+        for ended in &journal.ended {
+            let seen = self.timeline(run, ended.thread_id.into()).recorded(ended.start).cloned();
+            if seen.as_ref().is_none_or(|seen| !seen.poll.finished) {
+                let seen = seen.map(|entry| self.filled(entry));
+                let mut entry = journal::complete(seen, ended, run, self.coverage.threshold_ns.unwrap_or(0));
+                entry.poll.process_id = self.coverage.processes.get(&run).map(|process| process.process_id);
+                self.coverage.add_record(&entry.poll);
+                self.timeline(run, entry.poll.thread_id).add_record(ended.start, entry);
+            }
+        }
+        journal.is_closed || (journal.is_present && journal.ended.len() < EndedPoll::IN_RING)
+    }
+
+    fn timeline(&mut self, run: u64, thread_id: u64) -> &mut Timeline {
+        self.timelines.entry((Origin::Run(run), thread_id)).or_default()
+    }
+
+    /// For following a live file: reads its journal again, from its first chunk.
+    pub fn reread_journal(&mut self, first: &Chunk<'_>) {
+        let pages = first.user_events().flatten().filter(|event| event.name == JournalV1::NAME);
+        for (run, page, bytes) in pages.filter_map(|event| JournalV1::decode(event.data)) {
+            let journal = self.journals.entry(run).or_default();
+            (page == 0).then(|| journal.forget_pages());
+            journal.add_page(page, bytes);
+        }
+    }
+
+    /// For following a live file: forgets what ended before this time, and gives what `finish` would for the rest.
+    pub fn recent(&mut self, since_unix_ns: i64) -> Findings {
+        let is_old = |entry: &Entry| entry.poll.finished && entry.poll.end_unix_ns() < since_unix_ns;
+        self.timelines.values_mut().for_each(|timeline| timeline.take(is_old).for_each(drop));
+        self.busy.retain(|entry| !is_old(entry));
+        let mut journals = self.journals.clone();
+        journals.values_mut().for_each(|journal| journal.ended.retain(|ended| ended.end_unix_ns >= since_unix_ns));
+        let (timelines, busy, coverage) = (self.timelines.clone(), self.busy.clone(), self.coverage.clone());
+        let (names, awaits) = (std::mem::take(&mut self.names), std::mem::take(&mut self.awaits));
+        let mut copy = Analysis { timelines, busy, coverage, journals, names, awaits, ..Analysis::default() };
+        let findings = copy.end();
+        self.names = copy.names;
+        findings
+    }
+
     /// Ends the join, with the polls that have not been taken.
     pub fn finish(mut self) -> Findings {
+        self.end()
+    }
+
+    fn end(&mut self) -> Findings {
+        for (run, journal) in std::mem::take(&mut self.journals) {
+            self.coverage.open_ends += u64::from(!self.add_journal(run, journal));
+        }
         self.coverage.untimed_polls += self.untimed.len() as u64;
         let mut loose_samples = std::mem::take(&mut self.loose_samples);
         loose_samples.retain(|(origin, sample)| {
@@ -425,7 +516,8 @@ impl Analysis {
         let (busy, polls) = all.partition(|poll: &Poll| poll.source == Source::Busy);
         let snapshots = self.take_snapshots();
         self.coverage.names_missing = self.names.missing;
-        let mut findings = Findings { polls, busy, loose_samples, snapshots, coverage: self.coverage };
+        let mut findings =
+            Findings { polls, busy, loose_samples, snapshots, coverage: std::mem::take(&mut self.coverage) };
         findings.polls.iter_mut().for_each(Poll::settle);
         for list in [&mut findings.polls, &mut findings.busy, &mut findings.loose_samples] {
             list.sort_unstable_by_key(|poll| (poll.start_unix_ns, poll.thread_id));

@@ -70,6 +70,8 @@ pub struct Coverage {
     pub malformed: u64,
     /// pollcatch's events of a later version than this one.
     pub newer: u64,
+    /// The runs whose last polls may be missing: they have no proper end, and no journal that makes up for it.
+    pub open_ends: u64,
     records_read: u64,
     records_written: u64,
     records_dropped: u64,

@@ -5,6 +5,7 @@ mod batches;
 mod clock;
 mod coverage;
 mod futures;
+mod journal;
 mod side_file;
 mod timeline;
 mod walks;

@@ -12,14 +12,14 @@ pub(crate) const MAX_WAITING_PER_THREAD: usize = 4096;
 pub(crate) const MAX_WAITING: usize = 1 << 16;
 
 /// A poll, and its record if its texts and stacks are yet to be looked up.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Entry {
     pub(crate) poll: Poll,
     pub(crate) record: Option<Box<PollV4>>,
 }
 
 /// One thread of one process. Its polls do not overlap.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Timeline {
     /// By start. Boxed, since a tree's nodes are half empty.
     pub(crate) polls: BTreeMap<i64, Box<Entry>>,
@@ -74,6 +74,11 @@ impl Timeline {
             let samples = std::mem::take(&mut known.poll.samples);
             **known = Entry { poll: Poll { start_unix_ns: start, samples, ..poll }, record };
         }
+    }
+
+    /// The `Catcher`'s poll with this start in its payload.
+    pub(crate) fn recorded(&self, payload_start: u64) -> Option<&Entry> {
+        self.polls.get(self.starts.get(&payload_start)?).map(|entry| &**entry)
     }
 
     /// Removes the polls that are `settled`.

@@ -2,6 +2,7 @@
 
 use super::names::{closure_depth, function, is_nameless, name};
 use super::owner::{Owner, file_crate, is_system, owner};
+use crate::poll::WaitKind;
 use crate::stack::{Frame, Stack};
 use std::sync::Arc;
 
@@ -47,6 +48,27 @@ pub fn excuses(stack: &Stack) -> [bool; 2] {
     };
     let find = || [has("pollcatch::", &["allow_blocking"]), has("tokio::", &["block_in_place", "exit_runtime"])];
     *stack.memo().excuses.get_or_init(find)
+}
+
+/// What a thread that sleeps on a futex is waiting for. `None` if its frames do not say.
+pub fn futex_kind(stack: &Stack) -> Option<WaitKind> {
+    const SIGNS: [(WaitKind, &str); 4] = [
+        (WaitKind::Thread, "rayon JoinHandle JoinInner Thread::join scoped::scope pthread_join block_on"),
+        (WaitKind::Channel, "mpsc:: mpmc:: crossbeam_channel flume:: blocking_recv"),
+        (WaitKind::Condvar, "Condvar condvar Barrier pthread_cond"),
+        (WaitKind::Lock, "Mutex RwLock mutex rwlock ::once"),
+    ];
+    let kind = |frame: &Arc<Frame>| {
+        // Generic arguments may name anything.
+        let path = function(&frame.symbol);
+        SIGNS.into_iter().find(|(_, signs)| signs.split(' ').any(|sign| path.contains(sign))).map(|(kind, _)| kind)
+    };
+    let is_called = |frame: &&Arc<Frame>| {
+        !matches!(owner(frame, &[]), Owner::Own | Owner::Derived)
+            && !frame.symbol.trim_start_matches('<').starts_with("pollcatch::")
+    };
+    // Each is built from those after it, so the outermost says most.
+    *stack.memo().futex_kind.get_or_init(|| inside_poll(stack).iter().take_while(is_called).filter_map(kind).last())
 }
 
 /// Whether a function that the user named, by its path or the end of it, is inside the poll. A path also covers
@@ -106,7 +128,12 @@ pub fn culprit(stack: &Stack, own: &[String]) -> Option<(usize, Culprit)> {
         !is_nameless(frame) && (is_system(frame) || frame.symbol.trim_start_matches('<').starts_with("std::"))
     };
     let innermost_calls = || frames.iter().take_while(|frame| is_call(frame) || is_system(frame)).count();
-    let library = owners.iter().rposition(|owner| *owner == Owner::Library);
+    // A crate that polls is an adapter around the one that does the work.
+    let polls =
+        |frame: &Arc<Frame>| function(&frame.symbol).rsplit("::").next().is_some_and(|last| last.starts_with("poll"));
+    let work = frames.iter().position(polls).unwrap_or(frames.len());
+    let is_library = |owner: &Owner<'_>| *owner == Owner::Library;
+    let library = owners[..work].iter().rposition(is_library).or_else(|| owners.iter().position(is_library));
     let index = library.or_else(|| frames[..innermost_calls()].iter().rposition(is_call));
     let index = index.or_else(|| frames.first().filter(|frame| !is_nameless(frame)).map(|_| 0))?;
     Some((index, Culprit { function: name_at(index), is_own: false, callee: None, variant: String::new() }))
@@ -169,6 +196,28 @@ mod tests {
             "serde_json::de::from_slice"
         );
         assert!(is_stripped(&stack(&["libc:clock_nanosleep", "/srv/my-app", "/srv/my-app"])));
+    }
+
+    #[test]
+    fn the_library_that_works_leads_and_not_its_adapter() {
+        let body = "<http_body_util::UnsyncBoxBody<D,E> as http_body::Body>::poll_frame";
+        assert_eq!(
+            blame(&["brotli::enc::hq", "brotli::enc::compress", body, "hyper::run", POLL]).0,
+            "brotli::enc::compress"
+        );
+    }
+
+    #[test]
+    fn a_futex_is_known_by_the_outermost_call_and_never_by_generic_arguments() {
+        let kind = |symbols: &[&str]| futex_kind(&stack(&[symbols, &["my_app::f", "tokio::block_on", POLL]].concat()));
+        assert_eq!(
+            kind(&["std::thread::park", "<std::sync::mpsc::Receiver<Mutex<u8>>>::recv"]),
+            Some(WaitKind::Channel)
+        );
+        assert_eq!(kind(&["<std::sync::Mutex<(u8, std::sync::Condvar)>>::lock"]), Some(WaitKind::Lock));
+        assert_eq!(kind(&["std::sync::Condvar::wait", "rayon_core::latch::wait"]), Some(WaitKind::Thread));
+        assert_eq!(kind(&["std::sync::Condvar::wait"]), Some(WaitKind::Condvar));
+        assert_eq!(kind(&["std::thread::park"]), None);
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! Finds a module's debug information by its build id, and names frames with it after the fact.
 
-use super::image::Image;
+use super::dwarf::Access;
+use super::image::{Image, package_of};
 use super::owner::is_system;
 use crate::poll::Poll;
 use crate::stack::{Address, Frame, Module, Stack};
@@ -15,7 +16,7 @@ const MAX_DEPTH: usize = 6;
 const MAX_UNPACKED: u64 = 4 << 30;
 
 /// `image` if it has lines. Otherwise a file of the same build that has, from the usual places, or else `image` again.
-pub fn open_with_debug_file(image: Option<Image>, module: &Module) -> Option<Image> {
+pub fn open_with_debug_file(image: Option<Image>, module: &Module, access: Access) -> Option<Image> {
     if image.as_ref().is_some_and(|image| image.has_lines) {
         return image;
     }
@@ -30,7 +31,7 @@ pub fn open_with_debug_file(image: Option<Image>, module: &Module) -> Option<Ima
         .map(|(start, rest)| format!("{SYSTEM_FOLDER}/.build-id/{start}/{rest}.debug"));
     let candidates: Vec<PathBuf> = linked.chain(by_id.map(PathBuf::from)).collect();
     let fits = |found: &Image| found.has_lines && !found.build_id.is_empty() && *found.build_id == *module.build_id;
-    candidates.iter().filter_map(|path| Image::open(path).ok()).find(fits).or(image)
+    candidates.iter().filter_map(|path| Image::open(path, access).ok()).find(fits).or(image)
 }
 
 /// The files that a user gave, and those found in the usual places.
@@ -38,6 +39,8 @@ pub fn open_with_debug_file(image: Option<Image>, module: &Module) -> Option<Ima
 pub struct DebugFiles {
     /// Each with its build id, whether it has lines, and whether the user named this very file.
     given: Vec<(PathBuf, String, bool, bool)>,
+    /// The `.dwp` files among those given, which have no build id.
+    packages: Vec<PathBuf>,
     images: HashMap<Arc<Module>, Option<(Image, Arc<Module>)>>,
     stacks: HashMap<Stack, Stack>,
     /// The modules that had frames without lines, and whether a file was found for each.
@@ -51,9 +54,9 @@ impl DebugFiles {
     pub fn new(paths: &[PathBuf]) -> DebugFiles {
         let mut files = DebugFiles::default();
         for path in paths {
-            let known = files.given.len();
+            let known = files.given.len() + files.packages.len();
             files.add(path, 0);
-            if path.is_dir() && files.given.len() == known {
+            if path.is_dir() && files.given.len() + files.packages.len() == known {
                 files.problems.push(format!("--debug {}: the folder holds no program or debug file", path.display()));
             }
         }
@@ -64,7 +67,10 @@ impl DebugFiles {
         match std::fs::read_dir(path) {
             Ok(entries) if depth < MAX_DEPTH => entries.flatten().for_each(|entry| self.add(&entry.path(), depth + 1)),
             Ok(_) => {}
-            Err(_) => match Image::open(path) {
+            Err(_) if path.is_file() && path.extension().is_some_and(|end| end == "dwp") => {
+                self.packages.push(path.into())
+            }
+            Err(_) => match Image::open(path, Access::InPlace) {
                 Ok(image) => self.given.push((image.path, image.build_id, image.has_lines, depth == 0)),
                 Err(problem) if depth == 0 => self.problems.push(format!("--debug {}: {problem}", path.display())),
                 Err(_) => {}
@@ -77,11 +83,13 @@ impl DebugFiles {
         let given =
             self.given.iter().filter(|(_, given, ..)| given == id).max_by_key(|(_, _, has_lines, _)| *has_lines);
         let path = given.map_or(Path::new(&*module.path), |(path, ..)| path);
-        let image = Image::open(path).ok().filter(|image| image.build_id == id);
+        let image = Image::open(path, Access::InPlace).ok().filter(|image| image.build_id == id);
         let beside = Module { path: path.to_string_lossy().into(), ..Module::clone(module) };
-        let image = open_with_debug_file(image, &beside).filter(|image| image.packed_len < MAX_UNPACKED)?;
+        let mut image =
+            open_with_debug_file(image, &beside, Access::InPlace).filter(|image| image.packed_len < MAX_UNPACKED)?;
+        image.packages.0.extend(self.packages.iter().cloned().chain([package_of(Path::new(&*module.path))]));
         if let Some(damage) = image.damage() {
-            self.problems.push(format!("{}: its debug information is damaged ({damage})", image.path.display()));
+            self.problems.push(format!("{}: {damage}", image.path.display()));
         } else if given.is_some() && !image.has_lines {
             let fix = "give the file from before it was stripped, or set `debug = \"limited\"` and `strip = false` in \
                        [profile.release] and record again";

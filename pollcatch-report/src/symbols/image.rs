@@ -1,19 +1,17 @@
 //! One ELF file's symbols and debug information.
 
+use super::dwarf::{self, Access, Dwarf, Lines, Section};
 use super::names::future_of;
 use super::owner::foreign_crate;
 use crate::stack::Function;
-use addr2line::{Loader, gimli};
+use gimli::Reader;
 use memmap2::Mmap;
 use object::{Object, ObjectSection, ObjectSymbol, SymbolKind};
 use std::borrow::Cow;
 use std::cell::OnceCell;
-use std::fs::File;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-
-type Dwarf<'a> = gimli::Dwarf<gimli::EndianSlice<'a, gimli::LittleEndian>>;
 
 /// A file, mapped. Its symbols and its lines are each indexed at their first use.
 pub struct Image {
@@ -25,10 +23,12 @@ pub struct Image {
     /// Whether it has debug information, and how many bytes of that would have to be unpacked.
     pub has_lines: bool,
     pub packed_len: u64,
-    map: Mmap,
+    /// The files that may be its `.dwp`, and how they are reached.
+    pub packages: (Vec<PathBuf>, Access),
+    map: Arc<Mmap>,
     /// Each function's addresses, and where its name is in `map`.
     symbols: OnceCell<Vec<(Range<u64>, Range<usize>)>>,
-    lines: OnceCell<Result<Loader, String>>,
+    lines: OnceCell<Result<Lines, String>>,
     root: OnceCell<Arc<str>>,
 }
 
@@ -47,19 +47,19 @@ pub fn hex(bytes: &[u8]) -> String {
         .collect()
 }
 
+/// Where Cargo puts the split debug information of the program at this path.
+pub fn package_of(path: &Path) -> PathBuf {
+    let mut name = path.as_os_str().to_owned();
+    name.push(".dwp");
+    name.into()
+}
+
 impl Image {
     /// The error says what is wrong with the file.
-    pub fn open(path: &Path) -> Result<Image, String> {
-        // Opening a pipe or a device could hang, or act on it.
-        if !std::fs::metadata(path).map_err(|error| error.to_string())?.is_file() {
-            return Err("it is not a regular file".into());
-        }
-        let file = File::open(path).map_err(|error| error.to_string())?;
-        // SAFETY: the file is a program or its debug information, which must not be rewritten in place while it is in
-        // use. The loader, addr2line and the standard library's backtraces map such files on the same terms.
-        let map = unsafe { Mmap::map(&file) }.map_err(|error| error.to_string())?;
+    pub fn open(path: &Path, access: Access) -> Result<Image, String> {
+        let map = dwarf::map(path, access)?;
         let elf =
-            object::File::parse(&*map).map_err(|error| format!("it is damaged, or is not an ELF file ({error})"))?;
+            object::File::parse(&map[..]).map_err(|error| format!("it is damaged, or is not an ELF file ({error})"))?;
         let debug = || elf.sections().filter(|section| section.name().is_ok_and(|name| name.contains("debug_")));
         let packed = debug().filter_map(|section| section.compressed_file_range().ok());
         let packed = packed.filter(|range| range.format != object::CompressionFormat::None);
@@ -73,6 +73,7 @@ impl Image {
                 .map(|(name, _)| String::from_utf8_lossy(name).as_ref().into()),
             has_lines: elf.section_by_name(".debug_line").is_some(),
             packed_len: crate::sum(packed.map(|range| range.uncompressed_size)),
+            packages: (vec![package_of(path)], access),
             map,
             symbols: OnceCell::new(),
             lines: OnceCell::new(),
@@ -82,7 +83,7 @@ impl Image {
 
     fn symbol(&self, offset: u64) -> Option<Cow<'_, str>> {
         let symbols = self.symbols.get_or_init(|| {
-            let Ok(elf) = object::File::parse(&*self.map) else { return Vec::new() };
+            let Ok(elf) = object::File::parse(&self.map[..]) else { return Vec::new() };
             let functions =
                 elf.symbols().chain(elf.dynamic_symbols()).filter(|symbol| symbol.kind() == SymbolKind::Text);
             let entry = |symbol: object::Symbol<'_, '_>| {
@@ -106,7 +107,7 @@ impl Image {
     pub fn only_object(&self, path: &[&str]) -> Option<u64> {
         // Either mangling spells a path as each name after its length.
         let mangled: String = path.iter().map(|name| format!("{}{name}", name.len())).collect();
-        let elf = object::File::parse(&*self.map).ok()?;
+        let elf = object::File::parse(&self.map[..]).ok()?;
         let mut found = elf.symbols().filter(|symbol| {
             symbol.kind() == SymbolKind::Data && symbol.name().is_ok_and(|name| name.contains(&mangled))
         });
@@ -115,28 +116,23 @@ impl Image {
 
     /// The folder that the program's own crate was compiled in. Its code is linked first.
     pub fn root(&self) -> &Arc<str> {
-        let find = |dwarf: &Dwarf<'_>| {
+        let find = |dwarf: &Dwarf| {
             let mut headers = dwarf.units();
             std::iter::from_fn(|| headers.next().ok()?)
                 .take(64)
                 .find_map(|header| {
                     let unit = dwarf.unit(header).ok()?;
-                    let is_c = unit.name.is_some_and(|name| [b".c", b".S"].iter().any(|end| name.ends_with(*end)));
-                    Some(unit.comp_dir?.to_string_lossy()).filter(|folder| !is_c && !folder.starts_with("/rustc/"))
+                    let is_c =
+                        unit.name.as_ref().is_some_and(|name| [b".c", b".S"].iter().any(|end| name.ends_with(*end)));
+                    Some(text(&unit.comp_dir?)).filter(|folder| !is_c && !folder.starts_with("/rustc/"))
                 })
-                .map(|folder| folder.as_ref().into())
+                .map(Into::into)
         };
         self.root.get_or_init(|| self.with_dwarf(find).unwrap_or_default())
     }
 
-    fn with_dwarf<T>(&self, read: impl FnOnce(&Dwarf<'_>) -> Option<T>) -> Option<T> {
-        let elf = object::File::parse(&*self.map).ok()?;
-        let load = |id: gimli::SectionId| {
-            elf.section_by_name(id.name()).map_or(Ok(Cow::default()), |section| section.uncompressed_data())
-        };
-        read(
-            &gimli::DwarfSections::load(load).ok()?.borrow(|bytes| gimli::EndianSlice::new(bytes, gimli::LittleEndian)),
-        )
+    fn with_dwarf<T>(&self, read: impl FnOnce(&Dwarf) -> Option<T>) -> Option<T> {
+        read(&dwarf::load(&self.map).ok()?)
     }
 
     /// The name of the function that starts at this address, with its generic arguments. Its symbol may lack those.
@@ -164,7 +160,7 @@ impl Image {
                     _ => None,
                 }
             });
-            Some(dwarf.attr_string(&unit, name?).ok()?.to_string_lossy().into())
+            Some(text(&dwarf.attr_string(&unit, name?).ok()?))
         })
     }
 
@@ -173,8 +169,20 @@ impl Image {
         self.has_lines.then(|| self.loader().as_ref().err())?.map(String::as_str)
     }
 
-    fn loader(&self) -> &Result<Loader, String> {
-        self.lines.get_or_init(|| Loader::new(&self.path).map_err(|error| error.to_string()))
+    fn loader(&self) -> &Result<Lines, String> {
+        self.lines.get_or_init(|| Lines::new(&self.map, &self.packages.0, self.packages.1))
+    }
+
+    /// The file's length in bytes.
+    pub fn size(&self) -> u64 {
+        self.map.len() as u64
+    }
+
+    /// Gives back the file's pages that have been read, which count as the process's memory.
+    pub fn drop_pages(&self) {
+        // SAFETY: the mapping is never written, so the same bytes come back when they are next read.
+        #[cfg(unix)]
+        let _ = unsafe { self.map.unchecked_advise(memmap2::UncheckedAdvice::DontNeed) };
     }
 
     /// Frees the index of lines, which is built again if it is needed.
@@ -188,7 +196,7 @@ impl Image {
         let symbol = self.symbol(offset).map(demangled);
         let loader = (lines && self.has_lines).then(|| self.loader().as_ref().ok()).flatten();
         let mut functions: Vec<Function> = Vec::new();
-        if let Some(mut frames) = loader.and_then(|loader| loader.find_frames(offset).ok()) {
+        if let Some(mut frames) = loader.and_then(|loader| loader.frames(offset)) {
             while let Ok(Some(frame)) = frames.next() {
                 let name = frame.function.as_ref().and_then(|function| function.raw_name().ok()).map(demangled);
                 let (file, line) = frame.location.map_or((None, None), |location| (location.file, location.line));
@@ -214,6 +222,10 @@ impl Image {
         }
         functions
     }
+}
+
+fn text(bytes: &Section) -> String {
+    bytes.to_string_lossy().unwrap_or_default().into()
 }
 
 fn is_path(name: &str) -> bool {

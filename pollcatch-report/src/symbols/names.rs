@@ -4,6 +4,17 @@ use crate::stack::Frame;
 
 const PRIMITIVES: &[&str] = &["str", "u8", "u16", "u32", "u64", "usize", "i32", "i64", "f32", "f64", "char", "bool"];
 
+/// The standard library's private modules, each with the one that users know its items by.
+const PRIVATE: [(&str, &str); 7] = [
+    ("std::thread::functions::", "std::thread::"),
+    ("std::thread::join_handle::", "std::thread::"),
+    ("std::thread::scoped::", "std::thread::"),
+    ("std::sync::poison::mutex::", "std::sync::"),
+    ("std::sync::poison::rwlock::", "std::sync::"),
+    ("std::sync::poison::condvar::", "std::sync::"),
+    ("std::net::tcp::", "std::net::"),
+];
+
 /// Whether the frame has an address or a file where its function's name should be.
 pub fn is_nameless(frame: &Frame) -> bool {
     let symbol = &*frame.symbol;
@@ -95,7 +106,10 @@ pub fn name(frame: &Frame) -> String {
     if let Some((_, dropped)) = frame.symbol.split_once("drop_in_place").filter(|(start, _)| !start.contains('<')) {
         return format!("drop_in_place{}", dropped.trim_start_matches(':'));
     }
-    let path = function(&frame.symbol);
+    let mut path = function(&frame.symbol);
+    if let Some((private, public)) = PRIVATE.iter().find(|(private, _)| path.starts_with(private)) {
+        path.replace_range(..private.len(), public);
+    }
     // A derive macro's `app::_::<impl serde::Deserialize for app::Order>::deserialize`.
     let derived = path.split_once("::_::<impl ").and_then(|(_, rest)| rest.split_once(" for ")?.1.split_once(">::"));
     match derived.filter(|(_, method)| !method.contains(' ')) {

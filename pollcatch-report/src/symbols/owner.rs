@@ -7,14 +7,16 @@ use crate::stack::Frame;
 const RUNTIME: &str = "std core alloc test hashbrown __rustc compiler_builtins std_detect tokio tokio_util tokio_stream \
     tokio_rustls mio socket2 futures futures_core futures_util futures_task futures_executor futures_channel \
     futures_lite pin_project pin_project_lite async_executor async_task async_std async_io smol pollcatch asprof tracing \
+    asprof_sys pollcatch_preload pollcatch_report mimalloc libmimalloc_sys tikv_jemallocator tikv_jemalloc_sys \
+    jemallocator snmalloc_rs http_body http_body_util async_compression compression_codecs compression_core \
     tracing_core tracing_subscriber tracing_futures hyper hyper_util h2 axum axum_core tower tower_http tower_service \
     tonic actix actix_rt actix_web actix_http actix_server actix_service actix_utils warp rocket parking_lot \
     parking_lot_core lock_api crossbeam crossbeam_utils crossbeam_channel crossbeam_deque crossbeam_epoch once_cell";
 
 /// Well-known crates that do a program's work. They are never taken for the program's own.
 const LIBRARIES: &str = "serde serde_core serde_json serde_yaml serde_path_to_error simd_json prost bincode toml \
-    toml_edit csv csv_core regex regex_automata regex_syntax aho_corasick memchr itoa ryu zmij bytes http http_body \
-    http_body_util httparse indexmap smallvec rand rand_core rand_chacha rustls ring aws_lc_rs aws_lc_sys openssl \
+    toml_edit csv csv_core regex regex_automata regex_syntax aho_corasick memchr itoa ryu zmij bytes http \
+    httparse indexmap smallvec rand rand_core rand_chacha rustls ring aws_lc_rs aws_lc_sys openssl \
     openssl_sys native_tls argon2 bcrypt blowfish scrypt pbkdf2 password_hash blake2 blake3 sha1 sha2 digest hmac flate2 \
     miniz_oxide zstd zstd_safe brotli reqwest ureq ureq_proto sqlx sqlx_core sqlx_postgres sqlx_sqlite diesel rusqlite \
     postgres tokio_postgres redis rayon rayon_core image log env_logger";
@@ -83,7 +85,7 @@ pub(super) fn foreign_crate(file: &str) -> Option<(String, &str)> {
         .strip_prefix("library/")
         .filter(|rest| ["std/", "core/", "alloc/"].iter().any(|name| rest.starts_with(name))));
     let ours = || {
-        ["pollcatch/src/", "asprof/src/"]
+        ["pollcatch/src/", "asprof/src/", "asprof-sys/src/", "pollcatch-preload/src/"]
             .into_iter()
             .find_map(|ours| file.get(file.len() - after(ours)?.len() - ours.len()..))
     };
@@ -99,13 +101,29 @@ fn without_version(folder: &str) -> Option<&str> {
     folder.match_indices('-').find(|&(at, _)| is_version(&folder[at + 1..])).map(|(at, _)| &folder[..at])
 }
 
+/// Whether the frame's path or its name puts it in the crate that the user has named so.
+pub fn is_in_crate(frame: &Frame, name: &str) -> bool {
+    let name = name.trim().replace('-', "_");
+    crate_name(&frame.symbol) == Some(&name)
+        || frame.file.as_deref().and_then(foreign_crate).is_some_and(|(found, _)| found == name)
+}
+
+/// `#[global_allocator]` writes these functions, and gives them its own line.
+fn is_allocator_shim(symbol: &str) -> bool {
+    let last = symbol.rsplit("::").next().unwrap_or_default();
+    ["__rust_", "__rg_", "__rdl_"]
+        .iter()
+        .any(|start| last.strip_prefix(start).is_some_and(|rest| rest.contains("alloc")))
+        || symbol.contains("GlobalAlloc>::")
+}
+
 /// Whose code the frame is. `own` names crates that count as the program's, wherever their source is.
 pub fn owner<'a>(frame: &'a Frame, own: &[String]) -> Owner<'a> {
     let (symbol, by_name) = (&*frame.symbol, crate_name(&frame.symbol));
     let is_named_own = |name: &str| own.iter().any(|own| own.trim().replace('-', "_") == name);
     let own_kind = if symbol.contains("::_::") { Owner::Derived } else { Owner::Own };
     let foreign = |name: &str| if is_listed(RUNTIME, name) { Owner::Runtime } else { Owner::Library };
-    if is_system(frame) || frame.is_cut() {
+    if is_system(frame) || frame.is_cut() || is_allocator_shim(symbol) || frame.library.starts_with("libpollcatch") {
         return Owner::Runtime;
     }
     if is_nameless(frame) {
@@ -164,6 +182,9 @@ mod tests {
         }
         let frame = Frame { file: Some("vendor/zork-core/src/lib.rs".into()), ..Frame::new("app", "f") };
         assert_eq!(owner(&frame, &["zork-core".into()]), Owner::Own);
+        for (symbol, file) in [("__rustc::__rust_alloc", "src/main.rs"), ("x::dlopen", "/a/asprof-sys/src/shims.rs")] {
+            assert_eq!(owner(&Frame { file: Some(file.into()), ..Frame::new("app", symbol) }, &[]), Owner::Runtime);
+        }
     }
 
     #[test]

@@ -75,7 +75,8 @@ impl TaskKey {
 
     /// Gives the task's record back. Its memory must not yet be another task's.
     pub(crate) fn end(self) {
-        RECORD_IDS.get(self, false).inspect(|entry| Record::give_back(entry.swap(0, AcqRel)));
+        let entry = RECORD_IDS.get(self, false).filter(|entry| entry.load(Acquire) != 0);
+        entry.inspect(|entry| Record::give_back(entry.swap(0, AcqRel)));
     }
 }
 

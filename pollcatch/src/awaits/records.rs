@@ -159,6 +159,7 @@ impl Record {
             None => Record::fresh(spares)?,
         };
         record.woken_at.set(Ticks::ZERO);
+        record.held_over.store(0, Relaxed);
         (0..BRANCHES).for_each(|branch| record.set_mark(branch, Mark::EMPTY));
         record.task.store(task, Release);
         Some((id, record))

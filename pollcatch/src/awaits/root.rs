@@ -2,7 +2,7 @@
 
 use super::keys::TaskKey;
 use super::records::{FLAGS, ROOT_PARKED, ROOT_RUNNING, Record};
-use super::wakers::{Polling, Tag, cloned, dropped, is_watching, woke};
+use super::wakers::{Polling, Tag, WAKES, cloned, dropped, is_watching, woke};
 use crate::clock::Ticks;
 use crate::poll;
 use std::mem::ManuallyDrop;
@@ -120,6 +120,7 @@ impl<F: Future> Future for Root<F> {
         let shared = this.shared.get_or_insert_with(|| Arc::new(Shared { waker: context.waker().clone() }));
         let polling = Polling::enter(key(shared), 0, Some(slot));
         set_state(polling.task, ROOT_RUNNING);
+        WAKES.set(0);
         // SAFETY: the table's functions keep to a waker's terms. This one borrows our count, and is never dropped.
         let waker = ManuallyDrop::new(unsafe { Waker::new(Arc::as_ptr(shared).cast(), &PLAIN) });
         let polled = this.future.poll(&mut Context::from_waker(&waker));

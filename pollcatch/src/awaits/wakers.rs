@@ -32,6 +32,12 @@ pub(super) fn is_long(length: Ticks) -> bool {
     length >= SHORTEST.get()
 }
 
+/// In a record's `held_over`, where no site has this number: in its last poll, the task woke a waker of an earlier one.
+///
+/// Some futures wake the waker that they replace, as hyper's client does. No tagged waker equals the task's own, so such a
+/// future would replace it in every poll, for ever. One poll with plain clones ends that.
+const WOKE_ITSELF: u16 = u16::MAX;
+
 /// The task that this thread is polling.
 #[derive(Clone, Copy)]
 pub(super) struct Current {
@@ -40,6 +46,8 @@ pub(super) struct Current {
     pub(super) id: u32,
     /// The await that it was woken from.
     woken_from: Site,
+    /// Whether its waker's clones get no tag in this poll.
+    is_plain: bool,
     /// Where on the stack its poll began, and what kind of task it is.
     base: usize,
     family: u64,
@@ -47,6 +55,8 @@ pub(super) struct Current {
 
 thread_local! {
     pub(super) static CURRENT: Cell<Option<Current>> = const { Cell::new(None) };
+    /// The parked tasks that this thread has woken since its root future's poll began.
+    pub(crate) static WAKES: Cell<u64> = const { Cell::new(0) };
 }
 
 #[inline(always)]
@@ -75,6 +85,11 @@ impl Tag {
     }
 
     #[inline(always)]
+    fn turn(self) -> Turn {
+        Turn((self.0 >> ADDRESS_BITS) as u16)
+    }
+
+    #[inline(always)]
     pub(crate) fn task(self) -> u64 {
         TaskKey(self.0).address()
     }
@@ -84,7 +99,7 @@ impl Tag {
     pub(super) fn find(self) -> Option<(&'static Record, Option<Mark>)> {
         let (_, record) = TaskKey(self.0).find()?;
         let mark = record.mark(self.branch());
-        Some((record, (mark.is_waiting() && mark.turn() == Turn((self.0 >> ADDRESS_BITS) as u16)).then_some(mark)))
+        Some((record, (mark.is_waiting() && mark.turn() == self.turn()).then_some(mark)))
     }
 }
 
@@ -102,7 +117,9 @@ impl Polling {
         let base = crate::os::stack_position();
         let current = task.zip(slot).filter(|_| is_watching()).and_then(|(task, slot)| {
             let (id, record) = task.record(&slot.spares)?;
-            Some(Current { task, record, id, woken_from: begin(record, id, slot), base, family })
+            let is_plain = record.held_over.load(Relaxed) == WOKE_ITSELF;
+            is_plain.then(|| record.held_over.store(Site::NONE.0, Relaxed));
+            Some(Current { task, record, id, is_plain, woken_from: begin(record, id, slot), base, family })
         });
         let outer = CURRENT.try_with(|cell| cell.replace(current)).ok().flatten();
         Polling { outer, task: current.map(|current| current.task) }
@@ -170,7 +187,12 @@ fn forget_older_than(record: &Record, last: Turn) {
 /// Notes an await, if `task` is the one that this thread is polling. It must be inlined into the waker's `clone`.
 #[inline(always)]
 pub(crate) fn cloned(task: u64) -> Option<Tag> {
-    let Current { task, record, base, family, .. } = current().filter(|current| current.task.address() == task)?;
+    let current = current().filter(|current| current.task.address() == task)?;
+    Some(note_await(current)).filter(|_| !current.is_plain)
+}
+
+#[inline(always)]
+fn note_await(Current { task, record, base, family, .. }: Current) -> Tag {
     let (site, turn) = (Site::here(base, family), record.turn().next_await());
     record.turn.store(turn.0, Relaxed);
     record.label.store(poll::own_slot().and_then(|slot| slot.label.get()).map_or(0, labels::number), Relaxed);
@@ -182,7 +204,7 @@ pub(crate) fn cloned(task: u64) -> Option<Tag> {
             vacant = branch;
         } else if mark.site() == site && mark.is_waiting() && mark.turn().next_poll().poll() == turn.poll() {
             record.set_mark(branch, Mark::new(site, turn));
-            return Some(Tag::new(task, branch, turn));
+            return Tag::new(task, branch, turn);
         }
     }
     let branch = if vacant < BRANCHES { vacant } else { make_room(record, site, turn) };
@@ -191,7 +213,7 @@ pub(crate) fn cloned(task: u64) -> Option<Tag> {
         .get(branch)
         .inspect(|since| since.set(if site.is_idle() { record.polled_at.get() } else { clock::now() }));
     record.set_mark(branch, Mark::new(site, turn));
-    Some(Tag::new(task, branch, turn))
+    Tag::new(task, branch, turn)
 }
 
 /// A branch that an earlier poll left, or `BRANCHES` if this poll has used them all.
@@ -213,13 +235,19 @@ pub(crate) fn woke(tag: Tag, is_parked: bool) {
     let now = if is_parked { clock::now() } else { Ticks::ZERO };
     if is_parked {
         record.woken_at.set(now);
+        let _ = WAKES.try_with(|wakes| wakes.set(wakes.get().wrapping_add(1)));
     }
-    let Some(mark) = mark else { return };
-    if !mark.site().is_idle() {
-        note_release(record, record.since[tag.branch()].get(), now);
+    if let Some(mark) = mark {
+        if !mark.site().is_idle() {
+            note_release(record, record.since[tag.branch()].get(), now);
+        }
+        // If this overwrites a mark of a poll that is under way, the wake brings another poll, which makes it anew.
+        record.set_mark(tag.branch(), mark.with(State::Woken));
     }
-    // If this overwrites a mark of a poll that is under way, the wake brings another poll, which makes it anew.
-    record.set_mark(tag.branch(), mark.with(State::Woken));
+    let is_own = || current().is_some_and(|current| current.task.address() == tag.task());
+    if !is_parked && is_own() && tag.turn().poll() != record.turn().poll() {
+        record.held_over.store(WOKE_ITSELF, Relaxed);
+    }
 }
 
 #[inline(never)]

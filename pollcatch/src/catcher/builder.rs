@@ -17,13 +17,15 @@ use crate::poll::{self, ENDED, SETTINGS, slots};
 use crate::{Error, ErrorKind, clock, lock, os};
 use asprof::{Clock, Config, Profiler, Rotation};
 use pollcatch_report::format::{Gap, ProcessV1};
+use pollcatch_report::text::{DEFAULT_THRESHOLD, check_threshold};
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Once, mpsc};
 use std::time::{Duration, SystemTime};
 
-pub(crate) const DEFAULT_THRESHOLD: Duration = Duration::from_millis(10);
+/// Stacks and tables count against `ulimit -d` even where they are untouched, and the library crashes if one is refused.
+const LEAST_SPARE_MEMORY: u64 = 128 << 20;
 const QUEUE_LEN: usize = 8192;
 
 /// The settings of a [`Catcher`].
@@ -56,13 +58,6 @@ impl fmt::Debug for CatcherBuilder {
             .field("threshold", &self.threshold)
             .finish_non_exhaustive()
     }
-}
-
-pub(crate) fn check_threshold(threshold: Duration) -> Result<Duration, Error> {
-    if (Duration::from_micros(100)..=Duration::from_secs(86_400)).contains(&threshold) {
-        return Ok(threshold);
-    }
-    Err(Error::new(ErrorKind::InvalidInput, format!("the threshold must be from 100 µs to 24 h, not {threshold:?}")))
 }
 
 impl Catcher {
@@ -137,7 +132,7 @@ impl CatcherBuilder {
     /// Uploads each finished file to `PREFIX/HOST/PROCESS-RUN/NAME` in a store that you have built. Needs the feature
     /// `upload`.
     ///
-    /// If the store is slow or down, files wait on the disk and are tried again. One that the disk budget deletes first
+    /// If the store is slow or down, files wait on the disk and are tried again, by the next process too. One that the disk budget deletes first
     /// is counted in [`Counters::files_dropped`](crate::Counters).
     #[cfg(feature = "upload")]
     pub fn upload(mut self, store: Arc<dyn object_store::ObjectStore>, prefix: &str) -> CatcherBuilder {
@@ -207,7 +202,17 @@ impl CatcherBuilder {
     /// If the library cannot be loaded, the file cannot be written, a setting is out of range, or the process already
     /// has a recording.
     pub fn start(mut self) -> Result<Catcher, Error> {
-        let threshold = check_threshold(self.threshold)?;
+        let threshold =
+            check_threshold(self.threshold).map_err(|problem| Error::new(ErrorKind::InvalidInput, problem))?;
+        if let Some(spare) = os::spare_memory().filter(|&spare| spare < LEAST_SPARE_MEMORY) {
+            let (spare, least) = (spare >> 20, LEAST_SPARE_MEMORY >> 20);
+            let message = format!(
+                "the process's limit on memory leaves {spare} MiB, and recording is safe only with {least}; raise \
+                 `ulimit -d` or `ulimit -v`"
+            );
+            return Err(Error::new(ErrorKind::Io, message));
+        }
+        clock::warn_of_unknown_choice();
         let profiler = Profiler::load()?;
         let mut running = lock(&RUNNING);
         if running.is_some() {
@@ -293,8 +298,9 @@ impl CatcherBuilder {
 
         let mut on_file: Vec<OnFile> = Vec::new();
         #[cfg(feature = "upload")]
-        if let Some((store, prefix)) = self.upload.take() {
-            let (queue, thread) = super::sink::upload::start(shared, store, &prefix, process)?;
+        if let Some(destination) = self.upload.take() {
+            let live = std::path::absolute(&self.path).unwrap_or_default();
+            let (queue, thread) = super::sink::upload::start(shared, destination, process, &live)?;
             on_file.push(queue);
             threads.push(thread);
         }

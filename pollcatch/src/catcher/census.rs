@@ -121,7 +121,7 @@ impl Censor {
         let mut census = parting.unwrap_or_else(|| take(shared, |_| true));
         self.paid_by =
             self.paid_by.max(began) + rate.ticks(Duration::from_nanos(os::thread_cpu_ns() - cpu_ns)) * TIME_SHARE;
-        if census.tasks == 0 && !has_parted && shared.stopping.load(Relaxed) {
+        if census.at == Ticks::ZERO || (census.tasks == 0 && !has_parted && shared.stopping.load(Relaxed)) {
             // The runtime has shut down. Its last snapshot stands, but for the waits that are known to have ended.
             let (ledger, at) = (lock(&shared.ledger), self.last.at);
             let has_ended = |site: Site| ledger.taken.get(&site).is_some_and(|wait| wait.period.end > at);

@@ -24,7 +24,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 /// Reviews come one part in this of the run's age apart, between these bounds, so that a short run has enough of them.
 const REVIEW_AGE_PARTS: u32 = 12;
@@ -54,6 +54,12 @@ fn activity(division: Division, threshold: Ticks) -> Activity {
         () if division.blocked > division.cpu => Activity::Blocked,
         () => Activity::OnCpu,
     }
+}
+
+/// A moment in nanoseconds since the epoch, and how long ago it was.
+fn time_of_day(at: Ticks) -> (i64, Duration) {
+    let age = Rate::get().duration(clock::now() - at);
+    (os::unix_ns().saturating_sub(age.as_nanos() as i64), age)
 }
 
 impl Dispatcher {
@@ -89,6 +95,11 @@ impl Dispatcher {
                     all.into_iter().for_each(|(caught, charges, suspects)| this.dispatch(caught, charges, suspects));
                     this.shared.in_flight.fetch_sub(count, Relaxed);
                 }
+                Ok(Message::Draft(caught)) => {
+                    let (start_unix_ns, age) = time_of_day(caught.start);
+                    let poll = this.describe(&caught, start_unix_ns, age);
+                    this.sinks.iter_mut().for_each(|sink| sink.draft(&poll, caught.start..caught.end));
+                }
                 Ok(Message::Sync(done)) => {
                     this.review(true);
                     this.sinks.iter_mut().for_each(|sink| sink.sync(&done));
@@ -117,6 +128,7 @@ impl Dispatcher {
         {
             let news = self.waits.add(&snapshot, self.shared.threshold());
             lock(&self.shared.counters).stuck_tasks = self.waits.stuck_tasks();
+            lock(&self.shared.counters).wait_findings += news.len() as u64;
             for sink in &mut self.sinks {
                 sink.snapshot(&snapshot, urgency, &self.waits);
                 news.iter().for_each(|finding| sink.wait(finding));
@@ -144,29 +156,31 @@ impl Dispatcher {
 
     fn dispatch(&mut self, caught: Caught, charges: Charges, suspects: Option<Vec<Suspect>>) {
         let key = (caught.thread.id, caught.start);
-        let age = Rate::get().duration(clock::now() - caught.start);
-        let since_epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(age);
-        let start_unix_ns = self.stuck.remove(&key).unwrap_or(since_epoch.as_nanos() as i64);
+        let (start_unix_ns, age) = time_of_day(caught.start);
+        let start_unix_ns = self.stuck.remove(&key).unwrap_or(start_unix_ns);
         let mut poll = self.describe(&caught, start_unix_ns, age);
         if !poll.finished {
             self.stuck.insert(key, start_unix_ns);
         }
         let is_lock = |sample: &PollSample| {
-            let passes =
-                |names: &[&str]| sample.stack.iter().any(|frame| names.iter().any(|name| frame.symbol.contains(name)));
-            let names_lock = || passes(&["Mutex", "RwLock", "mutex", "rwlock", "::once"]) && !passes(&["Condvar"]);
             sample.wait.as_ref().is_some_and(|wait| wait.kind == WaitKind::Lock)
-                && (names_lock() || symbols::is_stripped(&sample.stack))
+                && (symbols::futex_kind(&sample.stack) == Some(WaitKind::Lock) || symbols::is_stripped(&sample.stack))
         };
         // A channel or a condition variable has no holder.
         if let Some(suspects) = suspects.filter(|_| poll.samples.iter().any(is_lock)) {
             let holder = |suspect: Suspect| Holder {
                 thread_id: suspect.thread.into(),
-                thread_name: os::thread_name(suspect.thread).into(),
+                thread_name: suspect.name.into(),
                 stack: self.namer.stack(&suspect.trace),
                 certain: suspect.is_certain,
+                is_waiting_writer: suspect.is_waiter,
             };
             (poll.sought_holders, poll.holders) = (true, suspects.into_iter().map(holder).collect());
+            let calls =
+                |stack: &Stack, name: &str| stack.iter().any(|frame| symbols::function(&frame.symbol).ends_with(name));
+            let is_reading = poll.samples.iter().any(|sample| calls(&sample.stack, "RwLock::read"));
+            poll.holders
+                .retain(|holder| !holder.is_waiting_writer || (is_reading && calls(&holder.stack, "RwLock::write")));
         }
         poll.victims = self.victims(charges);
         poll.settle();

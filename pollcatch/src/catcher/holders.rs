@@ -22,14 +22,20 @@ const CERTAIN: i32 = 100;
 #[derive(Clone, Debug)]
 pub(super) struct Suspect {
     pub(super) thread: u32,
+    pub(super) name: String,
     pub(super) trace: Trace,
     pub(super) is_certain: bool,
+    /// It waits for the same lock, and does not hold it.
+    pub(super) is_waiter: bool,
 }
 
 /// What has been seen of another thread during a wait.
 #[derive(Default)]
 struct Candidate {
     thread: u32,
+    /// Read at once, since it may exit as it lets go.
+    name: String,
+    is_waiter: bool,
     cpu: Duration,
     /// Its stack before the wait ended.
     trace: Trace,
@@ -114,12 +120,16 @@ impl Inquiry {
             || (is_local(call) && trace.whole && *trace == self.trace)
     }
 
-    /// Reads a thread that has moved. `None` if it is gone, or is another waiter.
+    /// Reads a thread that has moved. `None` if it is gone.
     fn examine(&self, candidate: &mut Candidate, reader: &mut Reader) -> Option<()> {
+        if candidate.is_waiter {
+            return Some(());
+        }
         candidate.is_blocked = match reader.state(candidate.thread)? {
             State::Blocked(Some(call)) => {
                 if let Some((trace, wait)) = reader.stack(candidate.thread, &call, None, false) {
-                    (!self.is_about(&call, &trace)).then_some(())?;
+                    candidate.is_waiter = self.is_about(&call, &trace);
+                    candidate.guest.take_if(|_| candidate.is_waiter);
                     candidate.seems_idle = call.is_epoll() || [WaitKind::Lock, WaitKind::Socket].contains(&wait.kind);
                     candidate.see(trace, reader.last_stack_has(&self.addresses()));
                 }
@@ -191,18 +201,24 @@ impl Inquiry {
     }
 
     fn suspects(&self) -> Vec<Suspect> {
-        let mut scored: Vec<(i32, &Candidate)> =
-            self.candidates.iter().map(|candidate| (candidate.score(self.has_ended), candidate)).collect();
+        let mut scored: Vec<(i32, &Candidate)> = self
+            .candidates
+            .iter()
+            .filter(|candidate| !candidate.is_waiter)
+            .map(|candidate| (candidate.score(self.has_ended), candidate))
+            .collect();
         scored.sort_by_key(|&(score, _)| -score);
         let least = LEAST_SCORE.max(scored.first().map_or(0, |&(best, _)| best - 1));
-        let suspect = |(score, candidate): (i32, &Candidate)| {
-            (score >= least).then(|| Suspect {
-                thread: candidate.thread,
-                trace: candidate.trace.clone(),
-                is_certain: candidate.is_owner,
-            })
+        let holders = scored.into_iter().take(3).filter(|&(score, _)| score >= least).map(|(_, candidate)| candidate);
+        let waiters = self.candidates.iter().filter(|candidate| candidate.is_waiter && !self.has_ended);
+        let suspect = |&Candidate { thread, ref name, ref trace, is_owner, is_waiter, .. }: &Candidate| Suspect {
+            thread,
+            name: name.clone(),
+            trace: trace.clone(),
+            is_certain: is_owner,
+            is_waiter,
         };
-        scored.into_iter().take(3).filter_map(suspect).collect()
+        holders.chain(waiters).map(suspect).collect()
     }
 }
 
@@ -268,7 +284,13 @@ impl Inquiries {
             others = vec![owner];
         }
         for (thread, cpu) in others.into_iter().take(MAX_CANDIDATES) {
-            let mut candidate = Candidate { thread, cpu, is_owner: Some(thread) == owner, ..Candidate::default() };
+            let mut candidate = Candidate {
+                thread,
+                name: crate::os::thread_name(thread),
+                cpu,
+                is_owner: Some(thread) == owner,
+                ..Candidate::default()
+            };
             if inquiry.examine(&mut candidate, reader).is_some() {
                 inquiry.candidates.push(candidate);
             }

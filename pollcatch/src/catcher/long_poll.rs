@@ -204,9 +204,9 @@ impl fmt::Display for LongPoll {
         };
         lines.extend(self.wait.iter().map(|wait| format!("waited {wait}")));
         for (rank, (holder, text)) in self.poll.holders.iter().zip(self.holders()).enumerate() {
-            lines.push(format!("{} {text}", Holder::introduction(holder.certain, rank)));
+            lines.push(format!("{} {text}", Holder::introduction(holder.certain, holder.is_waiting_writer, rank)));
         }
-        lines.extend(self.poll.lacks_holder().then(|| Holder::NONE.into()));
+        lines.extend(self.poll.unheld().map(|unheld| unheld.explain().into()));
         let longest = self.poll.victims.iter().map(|victim| victim.max_ns).max();
         lines.extend(
             longest

@@ -30,8 +30,6 @@ mod watchdog;
 mod workers;
 
 pub use builder::CatcherBuilder;
-#[cfg(feature = "tokio")]
-pub(crate) use builder::{DEFAULT_THRESHOLD, check_threshold};
 pub use long_poll::LongPoll;
 #[cfg(feature = "tokio")]
 pub(crate) use parked::tasks_of;

@@ -2,7 +2,10 @@
 
 use crate::awaits::sites::Site;
 use crate::capture::{self, Reader, Step, Trace};
-use pollcatch_report::symbols::{self, Image};
+use crate::os;
+use crate::warn::warn;
+use pollcatch_report::symbols::{self, Access, Image};
+use pollcatch_report::text::printable;
 use pollcatch_report::{Address, Frame, Module, Stack};
 use std::collections::HashMap;
 use std::path::Path;
@@ -10,60 +13,73 @@ use std::sync::Arc;
 
 /// Compressed debug information is unpacked into private memory, so more than this is left for the decoder.
 const MAX_UNPACKED: u64 = 16 << 20;
+/// Under a limit on memory, lines are read only if this much is spare beyond twice the file's size.
+const LEAST_SPARE_MEMORY: u64 = 64 << 20;
 const MAX_ADDRESSES: usize = 16_384;
 const MAX_STACKS: usize = 256;
 
-/// A module, with its file if that could be read.
+/// A module, with its file if that could be read. The module has a root if its lines are read.
 type Opened = (Option<Image>, Arc<Module>);
 
 #[derive(Default)]
 pub(super) struct Namer {
     has_lines: bool,
     /// By the module's number.
-    images: HashMap<u32, Option<Opened>>,
+    images: HashMap<u32, Opened>,
     frames: HashMap<(u32, u32), Vec<Arc<Frame>>>,
     stacks: HashMap<Trace, Stack>,
     was_used: bool,
     reader: Option<Reader>,
+    /// The program's file, opened while there were descriptors to spare.
+    program: Option<Image>,
 }
 
-/// The module's file, unless another has taken its place.
-fn open(module: &Module) -> Option<Image> {
-    let (path, running) = (Path::new(&*module.path), Path::new("/proc/self/exe"));
-    // Its own path is better if it still leads there, since split debug information is found beside that.
-    let path =
-        if module.is_program && std::fs::read_link(running).ok().as_deref() != Some(path) { running } else { path };
-    Image::open(path).ok().filter(|image| *image.build_id == *module.build_id)
+/// The running program's own file, whatever has since been put at its path.
+fn open_program() -> Option<Image> {
+    Image::open(Path::new("/proc/self/exe"), Access::InPlace).ok()
 }
 
 impl Namer {
     pub(super) fn new(has_lines: bool) -> Namer {
-        Namer { has_lines, ..Namer::default() }
+        Namer { has_lines, program: open_program(), ..Namer::default() }
     }
 
-    fn image(&mut self, number: u32) -> Option<&(Option<Image>, Arc<Module>)> {
-        let load = || {
-            let module = capture::module(number)?;
-            let image =
-                if module.is_program { symbols::open_with_debug_file(open(&module), &module) } else { open(&module) };
-            let with_lines =
-                image.as_ref().filter(|image| self.has_lines && image.has_lines && image.packed_len <= MAX_UNPACKED);
-            let root = with_lines.map(|image| Arc::clone(image.root())).unwrap_or_default();
-            Some((image, Arc::new(Module { root, ..Module::clone(&module) })))
+    /// `None` if it is worth trying again, because the process has no descriptor to spare.
+    fn open(&mut self, module: &Module) -> Option<Opened> {
+        let (path, has_descriptors) = (Path::new(&*module.path), || std::fs::File::open("/").is_ok());
+        let image = match module.is_program {
+            true if self.program.as_ref().is_some_and(|image| image.has_lines) => self.program.take(),
+            _ if !has_descriptors() => return None,
+            true => symbols::open_with_debug_file(self.program.take().or_else(open_program), module, Access::Copied),
+            false => Image::open(path, Access::InPlace).ok(),
         };
-        self.images.entry(number).or_insert_with(load).as_ref()
+        let mut image = image.filter(|image| *image.build_id == *module.build_id);
+        image.iter_mut().for_each(|image| image.packages = (vec![symbols::package_of(path)], Access::Copied));
+        let has_room = |image: &Image| {
+            let is_spare = os::spare_memory().is_none_or(|spare| spare > LEAST_SPARE_MEMORY + 2 * image.size());
+            is_spare && image.packed_len <= MAX_UNPACKED
+        };
+        let with_lines = image.as_ref().filter(|image| self.has_lines && image.has_lines && has_room(image));
+        let damage = with_lines.and_then(Image::damage);
+        damage.inspect(|damage| warn(format_args!("{} has no lines: {damage}", printable(module.name()))));
+        let root = with_lines.filter(|_| damage.is_none()).map(|image| match image.root() {
+            root if root.is_empty() => "/".into(),
+            root => Arc::clone(root),
+        });
+        Some((image, Arc::new(Module { root: root.unwrap_or_default(), ..module.clone() })))
     }
 
-    fn look_up(&mut self, step: &Step) -> Vec<Arc<Frame>> {
-        let has_lines = self.has_lines;
-        let Some((image, module)) = self.image(step.module) else { return Frame::at(None, Vec::new()) };
-        let functions = image
-            .as_ref()
-            .map(|image| image.functions(step.offset.into(), has_lines && image.packed_len <= MAX_UNPACKED));
-        Frame::at(
-            Some(Address { module: Arc::clone(module), offset: step.offset.into() }),
-            functions.unwrap_or_default(),
-        )
+    /// The error has the bare address, for a module that cannot be opened just now.
+    fn look_up(&mut self, step: &Step) -> Result<Vec<Arc<Frame>>, Vec<Arc<Frame>>> {
+        let offset = step.offset.into();
+        if !self.images.contains_key(&step.module) {
+            let Some(module) = capture::module(step.module) else { return Ok(Frame::at(None, Vec::new())) };
+            let opened = self.open(&module).ok_or_else(|| Frame::at(Some(Address { module, offset }), Vec::new()))?;
+            self.images.insert(step.module, opened);
+        }
+        let (image, module) = &self.images[&step.module];
+        let functions = image.as_ref().map(|image| image.functions(offset, !module.root.is_empty()));
+        Ok(Frame::at(Some(Address { module: Arc::clone(module), offset }), functions.unwrap_or_default()))
     }
 
     pub(super) fn stack(&mut self, trace: &Trace) -> Stack {
@@ -76,17 +92,21 @@ impl Namer {
         if self.frames.len() >= MAX_ADDRESSES {
             self.frames.clear();
         }
-        let mut frames = Vec::new();
+        let (mut frames, mut is_final, known) = (Vec::new(), true, self.frames.len());
         for step in trace.steps.iter() {
-            if !self.frames.contains_key(&(step.module, step.offset)) {
-                let found = self.look_up(step);
-                self.frames.insert((step.module, step.offset), found);
-                self.was_used = true;
-            }
-            frames.extend_from_slice(&self.frames[&(step.module, step.offset)]);
+            let key = (step.module, step.offset);
+            let found = self.frames.get(&key).cloned().map_or_else(|| self.look_up(step), Ok);
+            is_final &= found.as_ref().map(|found| self.frames.entry(key).or_insert_with(|| found.clone())).is_ok();
+            frames.extend(found.unwrap_or_else(|bare| bare));
+        }
+        if self.frames.len() > known {
+            self.was_used = true;
+            self.images.values().filter_map(|(image, _)| image.as_ref()).for_each(Image::drop_pages);
         }
         frames.extend((!trace.whole && !frames.is_empty()).then(|| Arc::new(Frame::cut())));
-        self.stacks.entry(trace.clone()).or_insert(frames.into_iter().collect()).clone()
+        let stack: Stack = frames.into_iter().collect();
+        self.stacks.extend(is_final.then(|| (trace.clone(), stack.clone())));
+        stack
     }
 
     fn addresses(&mut self, addresses: impl Iterator<Item = u64>, whole: bool) -> Stack {
@@ -111,7 +131,7 @@ impl Namer {
     /// Frees the indexes of lines if no address has been new since the last call.
     pub(super) fn rest(&mut self) {
         if !std::mem::take(&mut self.was_used) {
-            self.images.values_mut().flatten().filter_map(|(image, _)| image.as_mut()).for_each(Image::forget_lines);
+            self.images.values_mut().filter_map(|(image, _)| image.as_mut()).for_each(Image::forget_lines);
         }
     }
 }

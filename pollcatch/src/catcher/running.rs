@@ -45,6 +45,10 @@ pub(super) struct Threads {
     pub(super) others: Vec<JoinHandle<()>>,
 }
 
+/// A stop waits this long for each. Together they fit in the 10 s that Docker gives a process to end.
+const LAST_UPLOAD: Duration = Duration::from_secs(5);
+const LAST_CALLBACK: Duration = Duration::from_secs(2);
+
 pub(super) static RUNNING: Mutex<Option<Arc<Shared>>> = Mutex::new(None);
 
 /// The counters of the running [`Catcher`], such as that of `#[pollcatch::main]`.
@@ -76,6 +80,7 @@ pub(super) extern "C" fn stop_at_exit() {
     {
         begin_stop(&shared);
         wait_until(Duration::from_secs(10), || shared.stopped.load(Acquire));
+        wait_until(LAST_UPLOAD, || !shared.is_uploading.load(Acquire));
     }
 }
 
@@ -116,11 +121,14 @@ impl Catcher {
     #[cfg(feature = "tokio")]
     pub(crate) fn note_parting(&self) {
         if !is_forked_child() && self.shared.no_awaits.is_none() {
-            *lock(&self.shared.parting) = Some(super::census::take(&self.shared, |_| true));
+            let census = super::census::take(&self.shared, |_| true);
+            // As `main` returns it drops its senders and guards, which wakes tasks that would have waited for ever.
+            let is_true = crate::awaits::WAKES.get() <= census.groups.iter().map(|group| group.count).sum();
+            *lock(&self.shared.parting) = Some(if is_true { census } else { Default::default() });
         }
     }
 
-    /// Finishes the file, and waits up to 2 s for the last callbacks and uploads.
+    /// Finishes the file, and waits up to 5 s for the last uploads and 2 s for the last callbacks.
     ///
     /// # Errors
     ///
@@ -141,7 +149,8 @@ impl Catcher {
         SETTINGS.threshold.set(Ticks::NEVER);
         crate::awaits::set_watching(None);
         *lock(&RUNNING) = None;
-        wait_until(Duration::from_secs(2), || others.iter().all(JoinHandle::is_finished));
+        wait_until(LAST_UPLOAD, || !self.shared.is_uploading.load(Acquire));
+        wait_until(LAST_CALLBACK, || others.iter().all(JoinHandle::is_finished));
         others.into_iter().filter(JoinHandle::is_finished).for_each(|thread| _ = thread.join());
         written.unwrap_or_else(|| {
             Err(Error::new(ErrorKind::Library, "a thread of pollcatch's panicked; the file may lack polls"))

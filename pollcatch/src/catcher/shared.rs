@@ -33,6 +33,8 @@ pub struct Counters {
     pub stuck: u64,
     /// Tasks that are stuck now, having waited over a second for a lock, a permit or room in a channel.
     pub stuck_tasks: u64,
+    /// The findings that [`on_wait`](crate::CatcherBuilder::on_wait) would have been told of.
+    pub wait_findings: u64,
     /// Records of long polls that did not reach the file.
     pub lost: u64,
     /// Live reports skipped, because of the rate limit or a slow callback.
@@ -45,6 +47,8 @@ pub struct Counters {
     pub uncovered: &'static [&'static str],
     /// Finished files that reached the object store.
     pub files_uploaded: u64,
+    /// Finished files that wait to be uploaded now.
+    pub files_waiting: u64,
     /// Finished files that never reached the callback or the store, as when the disk budget deleted them first.
     pub files_dropped: u64,
 }
@@ -64,6 +68,7 @@ pub(super) struct Shared {
     pub(super) direct_signal: bool,
     pub(super) stopping: AtomicBool,
     pub(super) stopped: AtomicBool,
+    pub(super) is_uploading: AtomicBool,
     pub(super) syncs: Mutex<Vec<SyncRequest>>,
     /// The polls on their way from the watchdog to the sinks.
     pub(super) in_flight: AtomicU64,

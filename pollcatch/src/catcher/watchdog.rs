@@ -35,6 +35,8 @@ const HOLDER_LINGER: Duration = Duration::from_millis(10);
 pub(super) enum Message {
     /// Each with the tasks that it delayed, and the suspected holders of its lock if they were sought.
     Caught(Vec<(Caught, Charges, Option<Vec<Suspect>>)>),
+    /// A poll that is still running, for the journal alone.
+    Draft(Box<Caught>),
     Sync(SyncRequest),
 }
 
@@ -141,6 +143,9 @@ impl Watchdog {
             actions
                 .caught
                 .extend(self.tracker.step(now, Observation { sightings, pause, ..Observation::default() }).caught);
+        }
+        if self.shared.in_flight.load(Relaxed) < MAX_IN_FLIGHT {
+            self.tracker.drafts(now).into_iter().for_each(|draft| _ = self.output.send(Message::Draft(draft.into())));
         }
         let shortest = self.rate.ticks(SHORTEST_WAIT);
         self.outbox.update(actions.caught, &views, shortest);

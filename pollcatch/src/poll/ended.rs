@@ -1,9 +1,10 @@
 //! The queue of the long polls that have ended, from their threads to the watchdog.
 
 use super::slot::{CpuMark, Facts};
-use crate::clock::Ticks;
-use crate::os::Thread;
+use crate::clock::{Rate, Ticks};
+use crate::os::{self, Thread, window};
 use crossbeam_queue::ArrayQueue;
+use pollcatch_report::format::EndedPoll;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -20,6 +21,30 @@ pub(crate) struct Ended {
     pub(crate) cpu: [CpuMark; 2],
     /// Whether the thread went to sleep in it.
     pub(crate) slept: bool,
+}
+
+/// Where the journal's ring is in the live file, or 0, and how many polls have gone into it.
+static RING: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
+
+pub(crate) fn set_ring(offset: Option<u64>) {
+    RING[0].store(offset.unwrap_or(0), Relaxed);
+}
+
+impl Ended {
+    /// Puts it in the file at once, in case the process dies before our threads have dealt with it.
+    pub(super) fn journal(&self) {
+        let (ring @ 1.., rate) = (RING[0].load(Relaxed), Rate::get()) else { return };
+        let entry = EndedPoll {
+            thread_id: self.thread.id,
+            start: self.start.0,
+            end_unix_ns: os::unix_ns(),
+            duration_ns: rate.nanos(self.end - self.start),
+            excused_ns: rate.nanos(self.facts.allowed),
+            task_id: self.facts.task.id,
+        };
+        let place = RING[1].fetch_add(1, Relaxed) % EndedPoll::IN_RING as u64;
+        window::write(ring + place * EndedPoll::LEN as u64, &entry.encode());
+    }
 }
 
 /// A `Catcher` creates it.

@@ -221,6 +221,7 @@ impl Local {
             slept: self.meter.has_slept(usage),
         };
         SETTINGS.last_long_end.set(end);
+        ended.journal();
         if queue.push(ended).is_err() {
             count_dropped(end - start);
         }

@@ -14,7 +14,7 @@ pub(crate) mod slots;
 mod task;
 mod wrapped;
 
-pub(crate) use ended::{ENDED, Ended, count_dropped, dropped};
+pub(crate) use ended::{ENDED, Ended, count_dropped, dropped, set_ring};
 #[cfg(all(tokio_unstable, feature = "tokio"))]
 pub(crate) use hooks::before_hook;
 pub use hooks::{after_poll_hook, before_poll_hook};

@@ -1,18 +1,9 @@
 //! Finds the copies of Tokio in the process, by texts that every build of it holds, even a stripped one.
 
 use asprof_sys::objects::{self, Object};
-use memchr::memmem;
+use pollcatch_report::linked;
 use std::collections::{BTreeSet, HashSet};
 use std::ffi::CString;
-use std::ops::RangeInclusive;
-
-/// The minor versions of Tokio 1 whose layout has been read and tested.
-pub(super) const TESTED: RangeInclusive<u32> = 38..=55;
-
-/// The text, which must not stand as such in our own code, where it would be found too.
-fn unreversed(text: &[u8]) -> Vec<u8> {
-    std::hint::black_box(text).iter().rev().copied().collect()
-}
 
 /// The places in an object where text may be. Code is left out if the linker has kept it apart.
 pub(super) fn texts<'a>(object: &'a Object<'_>) -> impl Iterator<Item = (u64, &'a [u8])> {
@@ -21,31 +12,16 @@ pub(super) fn texts<'a>(object: &'a Object<'_>) -> impl Iterator<Item = (u64, &'
     object.constants().filter(move |&(start, _)| !is_apart || !is_code(start))
 }
 
-pub(super) fn has_text(object: &Object<'_>, reversed: &[u8]) -> bool {
-    let text = unreversed(reversed);
-    texts(object).any(|(_, bytes)| memmem::find(bytes, &text).is_some())
-}
-
-/// Whether the object can spawn Tokio tasks. This panic message comes with each type of task.
 pub(super) fn has_tokio(object: &Object<'_>) -> bool {
-    has_text(object, b"noitelpmoc retfa dellop eldnaHnioJ")
+    texts(object).any(|(_, bytes)| linked::has_tokio(bytes))
 }
 
-/// Tokio's versions, from the paths in its panic messages, such as `tokio-1.47.1/src/runtime/task/core.rs`.
+pub(crate) fn program_has(test: impl Fn(&[u8]) -> bool) -> bool {
+    objects::find(|program| Some(texts(program).any(|(_, bytes)| test(bytes)))) == Some(true)
+}
+
 pub(super) fn versions(object: &Object<'_>) -> BTreeSet<String> {
-    let folder = unreversed(b"/ksat/emitnur/crs/");
-    let version = |before: &[u8]| {
-        let name = before.rsplit(|&byte| byte == b'/' || !byte.is_ascii_graphic()).next()?;
-        let version = str::from_utf8(name).ok()?.rsplit_once("tokio-")?.1;
-        version.starts_with(|c: char| c.is_ascii_digit()).then(|| version.to_string())
-    };
-    let found = texts(object).flat_map(|(_, bytes)| memmem::find_iter(bytes, &folder).map(|at| &bytes[..at]));
-    found.filter_map(version).collect()
-}
-
-pub(super) fn is_tested(version: &str) -> bool {
-    let minor = version.strip_prefix("1.").and_then(|rest| rest.split('.').next()?.parse().ok());
-    minor.is_some_and(|minor| TESTED.contains(&minor))
+    texts(object).flat_map(|(_, bytes)| linked::tokio_versions(bytes)).collect()
 }
 
 /// Looks for Tokios whose tables we do not stand in.

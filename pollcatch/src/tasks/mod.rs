@@ -22,7 +22,7 @@ mod waker;
 mod waker_table;
 
 #[cfg(has_tables)]
-pub(crate) use copies::Unreached;
+pub(crate) use copies::{Unreached, program_has};
 #[cfg(feature = "tokio")]
 pub use hooks::{instrument, spawn};
 #[cfg(has_tables)]
@@ -39,7 +39,7 @@ static STANDING: OnceLock<Result<(), String>> = OnceLock::new();
 /// Whether `instrument` has put Tokio's own poll hooks on a runtime.
 pub(crate) static HAS_HOOKS: AtomicBool = AtomicBool::new(false);
 /// Whether we were loaded into a program that was built without us, whose Tokio is then not ours.
-#[cfg_attr(not(all(has_tables, feature = "tokio")), allow(dead_code))]
+#[cfg(has_tables)]
 pub(crate) static IS_PRELOADED: AtomicBool = AtomicBool::new(false);
 
 /// Stands in the tables, unless that has been tried. The error is a clause that says why nothing was written.

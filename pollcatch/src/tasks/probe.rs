@@ -108,8 +108,13 @@ impl Prober {
         let word = |offset: u64| if offset % 8 == 0 && offset < len { unsafe { header.word(offset) } } else { 0 };
         let (table, state) = (word(TABLE), || word(STATE) & (RUNNING | COMPLETE | NOTIFIED));
         ensure(tables.contains(&table), "the shape of a table")?;
-        // SAFETY: the scan found a table there, in the object that holds this code, with one more word after it.
-        let entry = |place: usize| unsafe { (table as *const u64).add(place).read_volatile() };
+        let words = TABLE_LEN + usize::from(cfg!(tokio_unstable));
+        // SAFETY: the scan found a table there, in the object that holds this code. The flag gives it one more word.
+        let entry_of = |table: u64, place: usize| unsafe { (table as *const u64).add(place).read_volatile() };
+        let entry = |place: usize| if place < words { entry_of(table, place) } else { 0 };
+        if tables.len() > 1 && tables.iter().all(|&other| entry_of(other, POLL) == entry(POLL)) {
+            return Err("another copy of pollcatch in this program times them".into());
+        }
         ensure(word(entry(ID_OFFSET)) == number(handle.id()), "the task's id")?;
         ensure(word(OWNER) != 0 && state() == 0, "the header's fields")?;
         if cfg!(tokio_unstable) {

@@ -10,6 +10,7 @@ use std::cell::Cell;
 use std::ffi::c_void;
 use std::panic::Location;
 use std::sync::OnceLock;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 
 /// What a table held before we stood in it.
@@ -113,8 +114,13 @@ unsafe fn poll(task: Header) {
     unsafe {
         let original = original(task);
         let (id, owner) = (task.word(original.id_offset.into()), task.word(OWNER));
+        if !SETTINGS.is_catching() && owner != 0 && super::IS_PRELOADED.load(Relaxed) {
+            crate::preload::on_task();
+        }
         if !SETTINGS.is_catching() {
             LAST_PASSED_ON.set(id);
+            // A record from an earlier `Catcher` would go stale, and nothing would free it.
+            original.key(task).into_iter().for_each(TaskKey::end);
             return (original.poll)(task);
         }
         if owner == 0 {

@@ -160,16 +160,7 @@ fn by_version() -> Result<(), String> {
         Some(copies::has_tokio(object).then(|| (start, copies::versions(object))))
     });
     let Some((start, versions)) = program.flatten() else { return Ok(()) };
-    let (first, last) = (copies::TESTED.start(), copies::TESTED.end());
-    match versions.iter().find(|version| version.starts_with("1.") && !copies::is_tested(version)) {
-        Some(version) => {
-            return Err(format!("Tokio {version} is not among the tested versions, 1.{first} to 1.{last}"));
-        }
-        None if !versions.iter().any(|version| copies::is_tested(version)) => {
-            return Err(format!("the program names no tested version of Tokio, 1.{first} to 1.{last}"));
-        }
-        None => {}
-    }
+    pollcatch_report::linked::check_versions(&versions)?;
     let tables =
         Some(find(start)).filter(|tables| !tables.is_empty()).ok_or("no task table has the shape that we know")?;
     // SAFETY: they are in the program, and have the shape that each tested version has with its fields in order.

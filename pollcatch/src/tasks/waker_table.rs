@@ -2,7 +2,7 @@
 
 use super::tables::scan;
 use asprof_sys::objects::{self, Object};
-use pollcatch_report::symbols::Image;
+use pollcatch_report::symbols::{Access, Image};
 use std::path::Path;
 
 /// The most bytes of the waker's `clone` that are searched. Optimised, it has about 40.
@@ -11,7 +11,7 @@ const CLONE_LEN: u64 = 64;
 /// `None` unless there is just one answer.
 pub(super) fn find() -> Option<u64> {
     let named = || {
-        Image::open(Path::new("/proc/self/exe")).ok()?.only_object(&[
+        Image::open(Path::new("/proc/self/exe"), Access::InPlace).ok()?.only_object(&[
             "tokio",
             "runtime",
             "task",

@@ -6,6 +6,7 @@ use super::unwind::Unwinder;
 use super::{arch, modules};
 use crate::capture::{Call, Hit, State, Trace};
 use crate::os;
+use asprof_sys::descriptors::Kept;
 use pollcatch_report::{Module, Wait};
 use std::collections::VecDeque;
 use std::fs::File;
@@ -32,7 +33,7 @@ pub(crate) struct Reader {
     unwinder: Unwinder,
     /// The `syscall` files last read, the oldest first. One is closed before another is opened, so that opening works
     /// when the process has no descriptor to spare, and does not wait while the kernel grows its table.
-    files: VecDeque<(u32, File)>,
+    files: VecDeque<(u32, Kept)>,
     capacity: usize,
     /// The last stack read, from its stack pointer up.
     stack: Vec<u8>,
@@ -49,7 +50,7 @@ impl Reader {
 
     fn reserve_descriptors(&mut self) {
         for _ in self.files.len()..self.capacity {
-            File::open("/proc/self/stat").into_iter().for_each(|file| self.files.push_front((0, file)));
+            File::open("/proc/self/stat").into_iter().for_each(|file| self.files.push_front((0, Kept::new(file))));
         }
     }
 
@@ -67,10 +68,10 @@ impl Reader {
     fn syscall_line<'a>(&mut self, thread: u32, line: &'a mut [u8]) -> Option<&'a str> {
         // A file that is kept may be of an earlier thread with the same id.
         let kept = self.files.iter().position(|(kept, _)| *kept == thread).and_then(|index| self.files.remove(index));
-        let read = |file: File, line: &mut [u8]| Some((file.read_at(line, 0).ok()?, file));
-        let opened = kept.and_then(|(_, file)| read(file, line)).or_else(|| {
+        let read = |file: Kept, line: &mut [u8]| Some((file.read_at(line, 0).ok()?, file));
+        let opened = kept.filter(|(_, file)| file.is_ours()).and_then(|(_, file)| read(file, line)).or_else(|| {
             self.files.drain(..(self.files.len() + 1).saturating_sub(self.capacity).min(self.files.len()));
-            read(File::open(format!("/proc/self/task/{thread}/syscall")).ok()?, line)
+            read(Kept::new(File::open(format!("/proc/self/task/{thread}/syscall")).ok()?), line)
         });
         let Some((len, file)) = opened else {
             self.reserve_descriptors();

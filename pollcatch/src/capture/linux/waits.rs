@@ -18,6 +18,10 @@ enum Subject {
     Connect,
 }
 
+/// The `libc` crate lacks these two on aarch64.
+const SENDFILE: i64 = if cfg!(target_arch = "x86_64") { 40 } else { 71 };
+const RENAMEAT: i64 = if cfg!(target_arch = "x86_64") { 264 } else { 38 };
+
 fn subject(number: i64) -> Subject {
     use Subject::{Connect, Descriptor, Known, Path, PollList, SelectSets};
     use libc::*;
@@ -30,23 +34,24 @@ fn subject(number: i64) -> Subject {
         SYS_futex | SYS_futex_waitv | SYS_semop | SYS_semtimedop => Known(WaitKind::Lock),
         SYS_wait4 | SYS_waitid | SYS_clone | SYS_clone3 => Known(WaitKind::Child),
         SYS_socket | SYS_socketpair => Known(WaitKind::Socket),
-        SYS_sync | SYS_msync => Known(WaitKind::File),
+        SYS_sync | SYS_msync | SYS_io_uring_enter | SYS_io_getevents => Known(WaitKind::File),
         SYS_connect => Connect,
         SYS_read | SYS_write | SYS_readv | SYS_writev | SYS_pread64 | SYS_pwrite64 | SYS_preadv | SYS_pwritev
         | SYS_preadv2 | SYS_pwritev2 | SYS_recvfrom | SYS_sendto | SYS_recvmsg | SYS_sendmsg | SYS_recvmmsg
         | SYS_sendmmsg | SYS_accept | SYS_accept4 | SYS_shutdown | SYS_fsync | SYS_fdatasync | SYS_syncfs
         | SYS_fallocate | SYS_ftruncate | SYS_flock | SYS_fcntl | SYS_ioctl | SYS_getdents64 | SYS_fstat
-        | SYS_splice | SYS_copy_file_range => Descriptor,
+        | SYS_splice | SYS_copy_file_range | SYS_fchmod | SYS_fchown | SYS_fstatfs | SYS_lseek | SENDFILE => Descriptor,
         // Its descriptor is gone by the time that it waits.
         SYS_close => Known(WaitKind::File),
         SYS_ppoll => PollList,
         SYS_pselect6 => SelectSets,
         SYS_openat | SYS_openat2 | SYS_statx | SYS_newfstatat | SYS_unlinkat | SYS_mkdirat | SYS_renameat2
-        | SYS_readlinkat | SYS_faccessat => Path(1),
+        | SYS_readlinkat | SYS_faccessat | SYS_faccessat2 | SYS_linkat | SYS_fchmodat | SYS_fchownat
+        | SYS_utimensat | RENAMEAT => Path(1),
+        SYS_statfs | SYS_truncate | SYS_chdir | SYS_getxattr | SYS_symlinkat => Path(0),
         #[cfg(target_arch = "x86_64")]
-        SYS_open | SYS_stat | SYS_lstat | SYS_unlink | SYS_mkdir | SYS_rmdir | SYS_rename | SYS_access => Path(0),
-        #[cfg(target_arch = "x86_64")]
-        SYS_sendfile => Descriptor,
+        SYS_open | SYS_stat | SYS_lstat | SYS_unlink | SYS_mkdir | SYS_rmdir | SYS_rename | SYS_access
+        | SYS_readlink | SYS_link | SYS_symlink | SYS_chmod | SYS_chown => Path(0),
         #[cfg(target_arch = "x86_64")]
         SYS_vfork | SYS_fork => Known(WaitKind::Child),
         #[cfg(target_arch = "x86_64")]
@@ -82,7 +87,12 @@ fn describe(fd: i32) -> (WaitKind, Option<String>) {
     };
     let name = std::fs::read_link(format!("/proc/thread-self/fd/{fd}")).unwrap_or_default();
     let name = name.to_string_lossy();
-    if name.starts_with("pipe:") || (stream.is_some() && (name.starts_with("socket:") || name.starts_with("/dev/"))) {
+    // SAFETY: the call only asks, and fails on anything but a pipe or a FIFO.
+    if unsafe { libc::fcntl(fd, libc::F_GETPIPE_SZ) } > 0 && name.starts_with('/') && stream.is_none() {
+        (WaitKind::Pipe, Some(name.into()))
+    } else if name.starts_with("pipe:")
+        || (stream.is_some() && (name.starts_with("socket:") || name.starts_with("/dev/")))
+    {
         (WaitKind::Pipe, stream)
     } else if name.starts_with("socket:") {
         let (mut address, mut len) = ([0u8; 128], 128);
@@ -130,7 +140,10 @@ impl Call {
             Subject::Connect => (WaitKind::Socket, peer(&bytes_at(second, third.min(128)))),
         };
         // `stdout` and `stderr` are not the host's data.
-        Wait { kind, target: target.filter(|_| targets || kind == WaitKind::Pipe).map(Into::into) }
+        Wait {
+            kind,
+            target: target.filter(|name| targets || (kind == WaitKind::Pipe && !name.starts_with('/'))).map(Into::into),
+        }
     }
 
     /// What it waits on, as far as the call's number says.

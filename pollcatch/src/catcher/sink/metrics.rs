@@ -6,7 +6,6 @@ use crate::catcher::live_waits::LiveWaits;
 use crate::catcher::long_poll::LongPoll;
 use crate::catcher::shared::Counters;
 use crate::warn::shielded;
-use metrics::{Label, counter, gauge, histogram};
 use pollcatch_report::Verdict;
 use pollcatch_report::waits::{Finding, Snapshot};
 use std::collections::{HashMap, HashSet};
@@ -14,6 +13,22 @@ use std::collections::{HashMap, HashSet};
 /// Past this many pairs of label and cause, new causes count as `(other)`. Past twice as many, so do new labels.
 const MAX_SERIES: usize = 200;
 const OTHER: &str = "(other)";
+
+/// Runs the block on each version of the facade. The one that has no recorder does nothing.
+macro_rules! publish {
+    ($block:block) => {
+        shielded(|| {
+            #[allow(unused_imports)]
+            use metrics::{counter, gauge, histogram};
+            $block
+        });
+        shielded(|| {
+            #[allow(unused_imports)]
+            use metrics_24::{counter, gauge, histogram};
+            $block
+        });
+    };
+}
 
 #[derive(Default)]
 pub(in crate::catcher) struct Metrics {
@@ -24,7 +39,7 @@ pub(in crate::catcher) struct Metrics {
 }
 
 impl Metrics {
-    fn labels(&mut self, poll: &LongPoll) -> Vec<Label> {
+    fn labels(&mut self, poll: &LongPoll) -> Vec<(&'static str, String)> {
         let cause = match poll.function() {
             _ if poll.verdict == Verdict::Starved => "(lack of CPU)".into(),
             function => function.unwrap_or("(no stack)".into()),
@@ -34,7 +49,7 @@ impl Metrics {
         let fits = |(names, most): &([String; 2], usize)| self.series.contains(names) || self.series.len() < *most;
         let names = choices.into_iter().find(fits).map_or([OTHER; 2].map(String::from), |(names, _)| names);
         self.series.insert(names.clone());
-        ["label", "cause"].into_iter().zip(names).map(|(key, value)| Label::new(key, value)).collect()
+        ["label", "cause"].into_iter().zip(names).collect()
     }
 }
 
@@ -42,10 +57,10 @@ impl Sink for Metrics {
     fn poll(&mut self, poll: &LongPoll) {
         if poll.is_finished() && poll.counts() {
             let labels = self.labels(poll);
-            shielded(|| {
-                counter!("pollcatch_long_polls_total", labels.clone()).increment(1);
-                counter!("pollcatch_delayed_tasks_total", labels.clone()).increment(poll.delayed_tasks());
-                histogram!("pollcatch_long_poll_seconds", labels).record(poll.duration());
+            publish!({
+                counter!("pollcatch_long_polls_total", &labels).increment(1);
+                counter!("pollcatch_delayed_tasks_total", &labels).increment(poll.delayed_tasks());
+                histogram!("pollcatch_long_poll_seconds", &labels).record(poll.duration());
             });
         }
     }
@@ -65,7 +80,7 @@ impl Sink for Metrics {
                 *self.findings.entry(labels(finding)).or_default() += finding.count;
             }
         }
-        shielded(|| {
+        publish!({
             gauge!("pollcatch_parked_tasks").set(snapshot.parked.iter().map(|parked| parked.count).sum::<u64>() as f64);
             self.findings
                 .iter()
@@ -77,9 +92,10 @@ impl Sink for Metrics {
         let losses = [counters.lost, counters.write_errors, counters.files_dropped];
         let names = ["pollcatch_lost_polls_total", "pollcatch_write_errors_total", "pollcatch_dropped_files_total"];
         let published = std::mem::replace(&mut self.published, losses);
-        shielded(|| {
+        publish!({
             gauge!("pollcatch_stuck_polls").set(counters.stuck as f64);
             gauge!("pollcatch_stuck_tasks").set(counters.stuck_tasks as f64);
+            gauge!("pollcatch_waiting_files").set(counters.files_waiting as f64);
             gauge!("pollcatch_watched_workers").set(counters.workers_watched as f64);
             gauge!("pollcatch_uncovered_threads").set(counters.uncovered.len() as f64);
             for ((name, now), before) in names.into_iter().zip(losses).zip(published) {

@@ -2,6 +2,7 @@
 
 mod counting;
 pub(super) mod files;
+mod journal;
 pub(super) mod live;
 #[cfg(feature = "metrics")]
 mod metrics;
@@ -18,11 +19,17 @@ use super::live_waits::LiveWaits;
 use super::long_poll::LongPoll;
 use super::parked::WaitFinding;
 use super::shared::{Counters, SyncRequest};
+use crate::clock::Ticks;
+use pollcatch_report::Poll;
 use pollcatch_report::waits::Snapshot;
+use std::ops::Range;
 
 pub(crate) trait Sink: Send {
     /// A poll that has ended or is stuck, excused or not, or a sum of busy stretches.
     fn poll(&mut self, _poll: &LongPoll) {}
+
+    /// A long poll that is still running, as far as it has got.
+    fn draft(&mut self, _poll: &Poll, _period: Range<Ticks>) {}
 
     /// Where the tasks wait, and the findings that there are with it.
     fn snapshot(&mut self, _snapshot: &Snapshot, _urgency: Urgency, _waits: &LiveWaits) {}

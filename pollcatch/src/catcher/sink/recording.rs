@@ -3,6 +3,7 @@
 
 use super::Sink;
 use super::files::Files;
+use super::journal::Journal;
 use super::live::Report;
 use crate::catcher::census::Urgency;
 use crate::catcher::live_waits::LiveWaits;
@@ -13,13 +14,16 @@ use crate::poll::slots::MAX_DEPARTED;
 use crate::poll::{self, slots};
 use crate::tasks::HAS_HOOKS;
 use crate::warn::warn;
-use crate::{Error, ErrorKind, labels, lock};
+use crate::{Error, ErrorKind, labels, lock, os};
 use asprof::{Config, EventKey, Profiler, Recorder};
 use pollcatch_report::causes::Key;
-use pollcatch_report::format::{AwaitsV1, CoverageV3, Names, NamesWriter, PollCounts, PollV4, ProcessV1, Seen};
+use pollcatch_report::format::{
+    AwaitsV1, CoverageV3, JournalV1, LoggedKind, Names, NamesWriter, PollCounts, PollV4, ProcessV1, Seen,
+};
 use pollcatch_report::waits::Snapshot;
-use pollcatch_report::{Source, Verdict};
+use pollcatch_report::{Poll, Source, Verdict};
 use std::collections::{BTreeSet, HashMap, HashSet};
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release};
@@ -46,6 +50,7 @@ const MAX_KEPT: usize = 1024;
 
 enum Message {
     Poll(LongPoll),
+    Draft(Box<Poll>, Range<Ticks>),
     Snapshot(Snapshot, Urgency),
     /// Something has changed that the coverage must tell.
     Urgent,
@@ -66,6 +71,13 @@ impl Sink for Recording {
         }
         self.queued.fetch_add(1, Relaxed);
         let _ = self.channel.send(Message::Poll(poll.clone()));
+    }
+
+    fn draft(&mut self, poll: &Poll, period: Range<Ticks>) {
+        if self.queued.load(Relaxed) < MAX_QUEUED {
+            self.queued.fetch_add(1, Relaxed);
+            let _ = self.channel.send(Message::Draft(poll.clone().into(), period));
+        }
     }
 
     fn snapshot(&mut self, snapshot: &Snapshot, urgency: Urgency, _: &LiveWaits) {
@@ -107,8 +119,13 @@ pub(in crate::catcher) struct Writer {
     profiler: Profiler,
     config: Config,
     recorder: Recorder,
-    /// Of polls, names, coverage, the process, what was seen, and awaits.
-    keys: [EventKey; 6],
+    /// Of polls, names, coverage, the process, what was seen, awaits, and the journal.
+    keys: [EventKey; 7],
+    journal: Journal,
+    /// The last draft on each thread whose poll has not ended, with its start. Each flush empties the journal of them.
+    drafts: HashMap<u64, (i64, Vec<u8>)>,
+    /// The polls that there had been when the journal was last told.
+    polls_logged: u64,
     process: ProcessV1,
     pub(in crate::catcher) errors: Option<SyncSender<Report>>,
     pub(in crate::catcher) files: Option<Files>,
@@ -131,6 +148,8 @@ pub(in crate::catcher) struct Writer {
     started: Instant,
     last_flush: Instant,
     next_flush: Instant,
+    /// Whether the file has had no flush yet.
+    is_new_file: bool,
     is_failing: bool,
     first_failure: Option<Error>,
 }
@@ -143,10 +162,10 @@ impl Writer {
         config: Config,
         process: ProcessV1,
     ) -> Result<Writer, Error> {
-        let [poll, names, coverage, of_process, seen, awaits] =
-            [PollV4::NAME, Names::NAME, CoverageV3::NAME, ProcessV1::NAME, Seen::NAME, AwaitsV1::NAME]
+        let [poll, names, coverage, of_process, seen, awaits, journal] =
+            [PollV4::NAME, Names::NAME, CoverageV3::NAME, ProcessV1::NAME, Seen::NAME, AwaitsV1::NAME, JournalV1::NAME]
                 .map(|name| profiler.register_event(name));
-        let (keys, now) = ([poll?, names?, coverage?, of_process?, seen?, awaits?], Instant::now());
+        let (keys, now) = ([poll?, names?, coverage?, of_process?, seen?, awaits?, journal?], Instant::now());
         let mut writer = Writer {
             recorder: profiler.start_recorder(&config)?,
             covered: Totals { sequence: 0, dropped: shared.dropped_before, polls: slots::poll_counts() },
@@ -154,6 +173,9 @@ impl Writer {
             profiler,
             config,
             keys,
+            journal: Journal::default(),
+            drafts: HashMap::new(),
+            polls_logged: 0,
             process,
             errors: None,
             files: None,
@@ -169,12 +191,15 @@ impl Writer {
             started: now,
             last_flush: now,
             next_flush: now + FLUSH_GAP,
+            is_new_file: true,
             is_failing: false,
             first_failure: None,
         };
+        writer.journal.restart();
         writer.begin_file();
-        writer.emit_coverage();
+        writer.emit_coverage(false);
         writer.recorder.flush()?;
+        writer.after_flush();
         Ok(writer)
     }
 
@@ -203,12 +228,17 @@ impl Writer {
                     queued.fetch_sub(1, Relaxed);
                     self.add_snapshot(snapshot, urgency);
                 }
+                Ok(Message::Draft(poll, period)) => {
+                    queued.fetch_sub(1, Relaxed);
+                    self.add_draft(&poll, period);
+                }
                 Ok(Message::Urgent) => self.flush_within(STUCK_FLUSH_GAP),
                 Ok(Message::Sync(done)) => _ = done.send(self.close(Close::Flush)),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => break,
             }
             if Instant::now() >= next_check {
+                self.log_coverage();
                 let len = self.check_file();
                 let is_quiet = std::mem::replace(&mut last_len, len) == len && self.started.elapsed() > FLUSH_GAP * 3;
                 next_check = Instant::now() + CHECK_GAPS[usize::from(is_quiet && !self.is_failing)];
@@ -217,6 +247,8 @@ impl Writer {
                 self.close(Close::Flush);
             }
         }
+        // The program may have closed our descriptors since the last check.
+        self.check_file();
         self.close(Close::Stop);
         lock(&self.shared.counters).lost += self.unflushed.1;
         self.first_failure.take().map_or(Ok(()), Err)
@@ -263,6 +295,7 @@ impl Writer {
         });
         let key = (poll.thread_id(), poll.period.start);
         _ = if poll.is_finished() { self.stuck.remove(&key) } else { self.stuck.insert(key, poll.clone()) };
+        self.drafts.remove(&poll.thread_id());
         self.emit(&poll);
         self.unflushed.1 += 1;
         if self.unflushed.0.len() < MAX_KEPT {
@@ -277,6 +310,35 @@ impl Writer {
         self.sequence += 1;
         let _ = self.keys[0].emit(&record);
         self.emit_names();
+        if !self.journal.log(LoggedKind::Poll, poll.poll.start_unix_ns, &record) {
+            self.flush_within(FLUSH_GAP);
+        }
+    }
+
+    fn add_draft(&mut self, poll: &Poll, period: Range<Ticks>) {
+        let record = PollV4::encode(poll, self.sequence, &clock::interval(period.start, period.end), &mut self.names);
+        let has_new_names = self.emit_names();
+        if !self.journal.log(LoggedKind::Draft, poll.start_unix_ns, &record) && self.journal.is_open() {
+            // A first stack can have more names than the journal holds.
+            self.flush_within(if has_new_names { Duration::ZERO } else { FLUSH_GAP });
+        }
+        self.drafts.insert(poll.thread_id, (poll.start_unix_ns, record));
+    }
+
+    fn log_coverage(&mut self) {
+        let polls = slots::poll_counts().total();
+        if std::mem::replace(&mut self.polls_logged, polls) != polls {
+            let coverage = self.coverage(false).0.encode();
+            self.journal.log(LoggedKind::Coverage, os::unix_ns(), &coverage);
+        }
+    }
+
+    fn after_flush(&mut self) {
+        self.journal.restart();
+        if !self.journal.is_open() && std::mem::take(&mut self.is_new_file) {
+            self.journal.open(&self.path(), self.shared.run);
+        }
+        self.drafts.values().for_each(|(start, record)| _ = self.journal.log(LoggedKind::Draft, *start, record));
     }
 
     fn add_snapshot(&mut self, snapshot: Snapshot, urgency: Urgency) {
@@ -290,19 +352,33 @@ impl Writer {
     }
 
     fn emit_snapshot(&mut self, snapshot: &Snapshot) {
-        AwaitsV1::encode(snapshot, &mut self.names).iter().for_each(|payload| _ = self.keys[5].emit(payload));
+        let payloads = AwaitsV1::encode(snapshot, &mut self.names);
         self.emit_names();
+        for payload in payloads {
+            let _ = self.keys[5].emit(&payload);
+            if !self.journal.log(LoggedKind::Awaits, snapshot.unix_ns, &payload) && self.journal.is_open() {
+                self.flush_within(FLUSH_GAP);
+            }
+        }
     }
 
-    fn emit_names(&mut self) {
+    /// Returns whether there were any.
+    fn emit_names(&mut self) -> bool {
+        let known = self.fresh_names.len();
         for names in self.names.take(self.shared.run) {
             let _ = self.keys[1].emit(&names);
+            self.journal.log(LoggedKind::Names, os::unix_ns(), &names);
             self.fresh_names.push(names);
         }
+        self.fresh_names.len() > known
     }
 
     /// Gives a new file all that it needs to stand alone, and the polls that a failed one lost.
     fn begin_file(&mut self) {
+        self.journal.close(false);
+        self.is_new_file = true;
+        self.drafts.clear();
+        (0..JournalV1::PAGES).for_each(|page| _ = self.keys[6].emit(&JournalV1::blank(self.shared.run, page)));
         self.names.forget();
         self.fresh_names.clear();
         self.seen.clear();
@@ -317,28 +393,30 @@ impl Writer {
         self.unflushed = (kept, all - lost);
     }
 
-    fn emit_coverage(&mut self) -> Totals {
+    fn emit_coverage(&mut self, is_last: bool) -> Totals {
         std::mem::take(&mut self.fresh_names).iter().for_each(|names| _ = self.keys[1].emit(names));
         let ((labels, has_more), threads) = (labels::all(), slots::pollers());
         let more =
             (has_more || threads.len() >= MAX_DEPARTED || self.seen.len() >= 4 * MAX_DEPARTED).then_some(Seen::More);
-        let untimed = threads.iter().filter(|poller| poller.has_untimed_root).map(|poller| poller.thread.name());
-        let untimed: BTreeSet<String> = untimed.collect();
-        let workers_watched = threads
-            .iter()
-            .map(|poller| poller.runtime)
-            .filter(|runtime| runtime.number != 0)
-            .map(|runtime| runtime.workers.into())
-            .chain([self.shared.counters().workers_watched])
-            .max()
-            .unwrap_or(0);
         let threads = threads.iter().map(|poller| Seen::Thread(poller.thread.id.into(), poller.thread.name()));
         let threads = threads.take(if self.seen.len() < 4 * MAX_DEPARTED { usize::MAX } else { 0 });
         let all =
             labels.filter(|label| !label.is_empty()).map(|label| Seen::Label(label.into())).chain(threads).chain(more);
         let new: Vec<Seen> = all.filter(|seen| self.seen.insert(seen.clone())).collect();
         Seen::encode(&new).iter().for_each(|seen| _ = self.keys[4].emit(seen));
+        let (coverage, totals) = self.coverage(is_last);
+        let _ = self.keys[2].emit(&coverage.encode());
+        totals
+    }
 
+    /// What has been seen since the last flush, and the totals that it leads to.
+    fn coverage(&self, is_last: bool) -> (CoverageV3, Totals) {
+        let threads = slots::pollers();
+        let untimed = threads.iter().filter(|poller| poller.has_untimed_root).map(|poller| poller.thread.name());
+        let untimed: BTreeSet<String> = untimed.collect();
+        let runtimes = threads.iter().map(|poller| poller.runtime).filter(|runtime| runtime.number != 0);
+        let workers_watched =
+            runtimes.map(|runtime| runtime.workers.into()).fold(self.shared.counters().workers_watched, u64::max);
         let (before, now) =
             (self.covered, Totals { sequence: self.sequence, dropped: poll::dropped(), polls: slots::poll_counts() });
         let coverage = CoverageV3 {
@@ -357,14 +435,15 @@ impl Writer {
             no_awaits: self.shared.no_awaits.clone().unwrap_or_default(),
             unreached: lock(&self.shared.unreached).clone(),
             untimed_roots: untimed.into_iter().collect(),
+            flush: self.journal.flush,
+            is_last,
         };
-        let _ = self.keys[2].emit(&coverage.encode());
-        now
+        (coverage, now)
     }
 
     /// Finishes the chunk, and returns whether it is whole.
     fn close(&mut self, how: Close) -> bool {
-        let totals = self.emit_coverage();
+        let totals = self.emit_coverage(how != Close::Flush);
         let closed = match how {
             Close::Flush => self.recorder.flush(),
             Close::Rotate => self.recorder.rotate(),
@@ -378,12 +457,19 @@ impl Writer {
         if is_whole {
             (self.covered, self.unflushed) = (totals, (Vec::new(), 0));
         }
+        if how != Close::Flush {
+            // After a failed rotation, the next file gets the unflushed polls.
+            self.journal.close(is_whole || how == Close::Rotate);
+            self.journal.restart();
+        } else if is_whole {
+            self.after_flush();
+        }
         self.last_flush = Instant::now();
         self.next_flush = self.last_flush + self.started.elapsed().clamp(FLUSH_GAP, LONGEST_QUIET);
         if how == Close::Rotate {
             self.begin_file();
-            // A new file is unreadable until its first flush.
-            self.flush_within(FLUSH_GAP);
+            // A new file is unreadable, and has no journal, until its first flush.
+            self.flush_within(if self.is_failing { FLUSH_GAP } else { Duration::ZERO });
         }
         self.hand_over_files();
         is_whole

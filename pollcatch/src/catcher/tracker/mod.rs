@@ -104,6 +104,24 @@ impl Tracker {
         actions
     }
 
+    /// The open polls that are long and have a stack, as far as they have got. Each comes again when its length doubles.
+    pub(super) fn drafts(&mut self, now: Ticks) -> Vec<Caught> {
+        let mut drafts = Vec::new();
+        for thread in &mut self.threads {
+            let open = thread.view.poll.map(|start| start.at);
+            for poll in thread.polls.iter_mut().filter(|poll| Some(poll.start) == open && poll.next_report.is_none()) {
+                let (seen_at, age) = (thread.view.at, thread.view.at - poll.start);
+                let is_due =
+                    age >= self.rules.threshold && now >= poll.next_draft && !poll.account.entries.0.is_empty();
+                if is_due && self.rules.spend_draft(now) {
+                    poll.next_draft = now + age;
+                    drafts.push(poll.caught(thread.view.thread, seen_at));
+                }
+            }
+        }
+        drafts
+    }
+
     /// Gives up the polls that the view shows to be over. They were not timed as long, so they were short.
     fn take_view(&mut self, slot: usize, view: View, is_settling: bool, actions: &mut Actions) {
         let (thread, open) = (&mut self.threads[slot], view.poll.map(|start| start.at));

@@ -31,6 +31,7 @@ pub(super) struct OpenPoll {
     pub(super) was_passed_over: bool,
     /// When it will next be reported as stuck, once it has been.
     pub(super) next_report: Option<Ticks>,
+    pub(super) next_draft: Ticks,
 }
 
 impl OpenPoll {

@@ -10,6 +10,9 @@ const LOOKS_AT_ONCE: u64 = 128;
 /// A busy runtime is sampled for as long as it stays so. These give its shares in a second, and then cost next to nothing.
 const BUSY_STACKS_A_SECOND: u64 = 25;
 const BUSY_STACKS_AT_ONCE: u64 = 200;
+/// A draft is for a process that dies within moments. In a storm the records themselves show the causes.
+const DRAFTS_A_SECOND: u64 = 10;
+const DRAFTS_AT_ONCE: u64 = 20;
 /// A round comes within this share of the threshold, which leaves the rest for the watchdog to be late in.
 const PERIOD_PERCENT: u64 = 80;
 /// Above this period, waking costs too little to be worth any risk, so rounds come twice in a threshold.
@@ -45,6 +48,7 @@ pub(crate) struct Rules {
     pub(super) pause: Range<Ticks>,
     looks: Bucket,
     busy_stacks: Bucket,
+    drafts: Bucket,
     /// When a look was last refused.
     refused: Option<Ticks>,
 }
@@ -102,6 +106,10 @@ impl Rules {
         let is_allowed = self.looks.take(now, self.millis(1000) / LOOKS_A_SECOND, burst);
         self.refused = if is_allowed { self.refused } else { Some(now) };
         is_allowed
+    }
+
+    pub(super) fn spend_draft(&mut self, now: Ticks) -> bool {
+        self.drafts.take(now, self.millis(1000) / DRAFTS_A_SECOND, DRAFTS_AT_ONCE)
     }
 
     /// Whether a stack may be taken of a short poll on a busy worker.

@@ -1,0 +1,116 @@
+//! `run`, on the scenes as they are built without pollcatch.
+
+use crate::support::*;
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, Stdio};
+
+fn plain() -> String {
+    std::env::var("TEST_PLAIN").unwrap_or(env!("CARGO_BIN_EXE_plain").into())
+}
+
+fn command(options: &str) -> Command {
+    let mut command = decoder();
+    command.arg("run").args(options.split_whitespace()).arg("--").env("XDG_CACHE_HOME", env!("CARGO_TARGET_TMPDIR"));
+    command
+}
+
+/// In the script, `$0` is the plain program and `$1` the one with pollcatch.
+fn run_script(options: &str, script: &str) -> Scene {
+    record_with(command(options).args(["sh", "-c", script, &plain(), env!("CARGO_BIN_EXE_cases")]))
+}
+
+#[test]
+fn plain_polls_are_listed_once_and_the_report_stays_off_stdout() {
+    let scene = record_with(command("").args([&plain(), "everywhere"]));
+    let (file, line) = marked("blocks and then spawns");
+    scene.ran.says(0, &[&format!("{file}:{line}")]);
+    crate::polls::assert_listed_as_confessed(&scene);
+}
+
+#[test]
+fn plain_hangs_are_named_and_a_kill_is_passed_on() {
+    let scene = record_with(command("").args([&plain(), "hangs", "kill"]));
+    assert!(scene.ran.status.is_none() && scene.ran.err.contains("Change first"), "{:?}", scene.ran);
+    crate::waits::assert_hangs_are_named(&scene);
+}
+
+#[test]
+fn the_program_keeps_its_input_its_status_and_its_signals() {
+    for signal in [None, Some((libc::SIGTERM, 1)), Some((libc::SIGINT, -1))] {
+        let (dir, mut command) = (tempfile::tempdir().unwrap(), command(""));
+        command.args([&plain(), "serves"]).current_dir(&dir).process_group(0);
+        // SAFETY: the call is safe after a fork. A test that runs in the background inherits an ignored SIGINT.
+        unsafe { command.pre_exec(|| Ok(_ = libc::signal(libc::SIGINT, libc::SIG_DFL))) };
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let (mut input, output) = (child.stdin.take().unwrap(), BufReader::new(child.stdout.take().unwrap()));
+        writeln!(input, "this").unwrap();
+        assert_eq!(output.lines().take(2).map(Result::unwrap).collect::<Vec<_>>(), ["ready", "done this"]);
+        // SAFETY: the call touches no memory, and the process or group is our child's.
+        signal.map(|(signal, sign)| unsafe { libc::kill(child.id() as i32 * sign, signal) });
+        let input = signal.map(|_| input);
+        let ended = child.wait_with_output().unwrap();
+        assert_eq!(ended.status.signal(), signal.map(|(signal, _)| signal));
+        assert_eq!(ended.status.code(), input.is_none().then_some(7));
+        assert!(String::from_utf8_lossy(&ended.stderr).contains("long poll"), "{ended:?}");
+    }
+}
+
+#[test]
+fn each_process_of_a_script_is_recorded_once_and_a_daemon_too() {
+    let scene = run_script("", "$0 victims & $1 victims; wait; $0 daemon");
+    scene.ran.says(0, &[]);
+    eventually(|| scene.report()["processes"].as_array().unwrap().len() == 3);
+    eventually(|| scene.json("longpolls . 149ms").len() >= 7);
+    assert_eq!(at(&scene.report()["causes"], "computes")["processes"], 2);
+}
+
+#[test]
+fn a_program_without_tokio_gets_nothing_and_is_no_pass() {
+    let scene = run_script(
+        "--max 20ms",
+        "grep -E 'Threads|SigCgt' /proc/self/status; LD_PRELOAD= grep -E 'Threads|SigCgt' /proc/self/status",
+    );
+    let lines: Vec<&str> = scene.ran.says(1, &["no Tokio task was seen"]).out.lines().collect();
+    assert!(lines.len() == 4 && lines[..2] == lines[2..], "{lines:?}");
+    assert_eq!(scene.dir.path().read_dir().unwrap().count(), 0);
+}
+
+#[test]
+fn max_is_a_gate_and_the_programs_failure_outranks_it() {
+    run_script("--max 100ms", "$0 frozen").ran.says(3, &["FAILED"]);
+    run_script("--max 1h", "$0 frozen").ran.says(0, &["ok"]);
+    run_script("--max 1h", "$0 frozen; exit 9").ran.says(9, &["ok"]);
+}
+
+#[test]
+fn what_cannot_be_recorded_is_refused_before_it_runs() {
+    let (dir, bytes) = (tempfile::tempdir().unwrap(), std::fs::read(env!("CARGO_BIN_EXE_plain")).unwrap());
+    let refused = |change: &dyn Fn(&mut [u8]), mode: u32, words: &str| {
+        let (path, mut bytes) = (dir.path().join("app"), bytes.clone());
+        change(&mut bytes);
+        std::fs::write(&path, bytes).unwrap();
+        std::fs::set_permissions(&path, PermissionsExt::from_mode(mode)).unwrap();
+        record_with(command("").arg(path).arg("frozen")).ran.says(1, &[words]);
+    };
+    refused(&|_| {}, 0o4755, "setuid");
+    refused(&|bytes| bytes[18] = 243, 0o755, "another architecture");
+    let without_loader = |bytes: &mut [u8]| {
+        bytes[64..64 + 56 * 4].chunks_mut(56).filter(|header| header[0] == 3).for_each(|header| header[0] = 0)
+    };
+    refused(&without_loader, 0o755, "statically linked");
+    let newer = |bytes: &mut [u8]| {
+        (0..bytes.len() - 9).for_each(|at| _ = bytes[at..].starts_with(b"tokio-1.").then(|| bytes[at + 8] = b'9'))
+    };
+    refused(&newer, 0o755, "not among the tested versions");
+    record_with(command("").arg("no-such-program")).ran.says(1, &["no program named"]);
+}
+
+#[test]
+fn setup_prints_an_environment_that_needs_no_wrapper() {
+    let script = "set -a; eval \"$($0 run --setup lib -o 'my app.jfr')\"; exec $1 frozen";
+    let scene = record_with(Command::new("sh").args(["-c", script]).arg(decoder().get_program()).arg(plain()));
+    at(&scene.report()["causes"], "leaves the driver unpolled");
+    assert!(scene.dir.path().join("my app.jfr").exists());
+}
