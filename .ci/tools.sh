@@ -1,10 +1,11 @@
 # Installs what .ci/run needs, and keeps it between runs.
 
 TOOLS=${XDG_CACHE_HOME:-$HOME/.cache}/pollcatch-ci
-RELEASED=59daf55
+RELEASED=726c9a7
 SEMVER_CHECKS=0.47.0
 CROSS_RUST=1.94.0
 OLDEST_RUST=$(sed -n 's/^rust-version = "\(.*\)"/\1.0/p' Cargo.toml)
+NEWEST_RUST=1.96.0
 OTHER_TARGETS=(x86_64-pc-windows-msvc aarch64-apple-darwin)
 
 fail() {
@@ -71,7 +72,11 @@ oldest_cargo() {
   conda_cargo "$OLDEST_RUST" "" "$@"
 }
 
-# Builds the tests on the real library with this Cargo, and prints their path.
+newest_cargo() {
+  conda_cargo "$NEWEST_RUST" "" "$@"
+}
+
+# Builds the tests with this name with this Cargo, and prints their path.
 test_binary() {
-  "$1" test --locked --test it --no-run --message-format json-render-diagnostics "${@:2}" | jq -r 'select(.profile.test).executable // empty'
+  "$1" test --locked --test "$2" --no-run --message-format json-render-diagnostics "${@:3}" | jq -r 'select(.profile.test).executable // empty'
 }

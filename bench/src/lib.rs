@@ -211,6 +211,38 @@ pub fn pin_to(cpu: usize) {
 pub fn start_agent(builder: &mut Builder, dir: &Path) -> Result<asprof::Recording> {
     use async_profiler_agent::pollcatch as agent;
     builder.on_before_task_poll(|_| agent::before_poll_hook()).on_after_task_poll(|_| agent::after_poll_hook());
-    let config = asprof::Config::new(dir.join("agent.jfr")).cpu(ms(100)).cpu_engine(asprof::CpuEngine::Auto).wall(ms(1000));
-    Ok(asprof::Profiler::load()?.start(&config.stack_walk(asprof::StackWalk::Dwarf).log_level(asprof::LogLevel::Error))?)
+    let config =
+        asprof::Config::new(dir.join("agent.jfr")).cpu(ms(100)).cpu_engine(asprof::CpuEngine::Auto).wall(ms(1000));
+    Ok(asprof::Profiler::load()?
+        .start(&config.stack_walk(asprof::StackWalk::Dwarf).log_level(asprof::LogLevel::Error))?)
+}
+
+/// Two tasks wake each other, so that every poll parks. Returns the nanoseconds for each poll.
+async fn parks(count: u32) -> f64 {
+    let (pair, start) = (std::sync::Arc::new([tokio::sync::Notify::new(), tokio::sync::Notify::new()]), Instant::now());
+    let its = std::sync::Arc::clone(&pair);
+    tokio::spawn(async move {
+        for _ in 0..count / 2 {
+            its[0].notified().await;
+            its[1].notify_one();
+        }
+    });
+    for _ in 0..count / 2 {
+        pair[0].notify_one();
+        pair[1].notified().await;
+    }
+    start.elapsed().as_nanos() as f64 / f64::from(count)
+}
+
+/// Answers each line of standard input with the times of a poll that yields and of one that parks.
+pub fn answer_rounds(runtime: &Runtime) -> Result<()> {
+    const POLLS: u32 = 20_000;
+    // Threads that the first task starts must not inherit the pinning.
+    runtime.block_on(runtime.spawn(async {}))?;
+    pin_to(0);
+    for _ in std::io::stdin().lines() {
+        let times = [runtime.block_on(runtime.spawn(yields(POLLS)))?, runtime.block_on(runtime.spawn(parks(POLLS)))?];
+        println!("{} {}", times[0], times[1]);
+    }
+    Ok(())
 }

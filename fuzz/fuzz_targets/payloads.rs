@@ -1,18 +1,24 @@
 //! Any bytes, through each parser of payloads, side files, durations and symbols.
 #![no_main]
 
-use pollcatch_report::format::{CoverageV3, FuturePollV1, FutureV1, Names, PollV1, PollV2, PollV4, ProcessV1, Seen};
+use pollcatch_report::format::{
+    AwaitsV1, CoverageV3, EndedPoll, FuturePollV1, FutureV1, JournalV1, Logged, Names, PollV1, PollV2, PollV4,
+    ProcessV1, Seen,
+};
 use pollcatch_report::{Frame, SideFile, Stack, symbols, text};
 use std::sync::Arc;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     PollV1::decode(bytes).inspect(|poll| assert_eq!(poll.encode(), bytes));
-    let _ = (CoverageV3::decode(bytes), CoverageV3::decode_v1(bytes), ProcessV1::decode(bytes), Seen::decode(bytes));
+    let _ = [CoverageV3::NAME, CoverageV3::NAME_V2, CoverageV3::NAME_V1].map(|name| CoverageV3::decode(name, bytes));
+    let _ = (ProcessV1::decode(bytes), Seen::decode(bytes));
+    let _ = (JournalV1::decode(bytes), EndedPoll::decode_ring(bytes), Logged::decode_log(bytes));
     FutureV1::decode(bytes).inspect(|future| assert!(future.encode().len() <= 2048));
     FuturePollV1::decode(bytes).inspect(|poll| assert!(poll.encode().len() <= 2048));
     let mut names = Names::default();
     names.add(bytes);
-    let current = PollV4::decode(bytes).map(|record| {
+    AwaitsV1::decode(bytes, &mut names, &mut Vec::new());
+    let current = PollV4::decode(PollV4::NAME, bytes).map(|record| {
         let mut poll = record.outline(bytes.len() as i64);
         record.fill(&mut poll, &mut names);
         poll

@@ -134,22 +134,8 @@ fn write_busy(out: &mut dyn Write, busy: &Busy) -> io::Result<()> {
 fn write_cause(out: &mut dyn Write, cause: &CauseJson, total_ns: u64) -> io::Result<()> {
     line(out, 1, CULPRIT, &cause.heading())?;
     cause.source.iter().try_for_each(|source| line(out, 4, DIM, &format!("| {source}")))?;
-    let [time, p50, p99, max] = [cause.total_ns, cause.p50_ns, cause.p99_ns, cause.max_ns].map(Nanos);
-    let (at_least, polls) = (if cause.unfinished > 0 { "at least " } else { "" }, counted(cause.count, "poll"));
-    write!(
-        out,
-        "    {HEADING}{at_least}{time}{HEADING:#} ({:.0}%) in {polls}, {}",
-        share(cause.total_ns, total_ns),
-        cause.state
-    )?;
-    // A poll also holds time that is not this cause's: another's, an excuse, or a lack of CPU.
-    let (longest_poll, is_whole) =
-        (Nanos(cause.longest_poll_ns), Nanos(cause.longest_poll_ns).to_string() == max.to_string());
-    match () {
-        () if cause.unfinished > 0 => writeln!(out, "; longest poll at least {longest_poll}"),
-        () if is_whole => writeln!(out, "; p50 {p50}, p99 {p99}, longest {max}"),
-        () => writeln!(out, "; its share of a poll: p50 {p50}, p99 {p99}, most {max}; longest poll {longest_poll}"),
-    }?;
+    let (time, rest) = cause.figures.split_once(" in ").unwrap_or_default();
+    writeln!(out, "    {HEADING}{time}{HEADING:#} ({:.0}%) in {rest}", share(cause.total_ns, total_ns))?;
     cause.details.iter().try_for_each(|detail| line(out, 4, PLAIN, detail))?;
     let mut stack = cause.folded_stack.clone();
     if stack.len() > MAX_STACK_LINES {

@@ -313,7 +313,7 @@ impl Poll {
     /// What to say of this much time in which the I/O driver went unpolled.
     pub fn explain_driver(nanos: u64) -> Option<String> {
         let frozen =
-            "no thread polled sockets or timers, so the whole runtime stood still while its other workers slept";
+            "no thread polled the I/O driver, so every socket and timer stood still while the other workers slept";
         (nanos > 0).then(|| format!("for {} {frozen}", crate::text::Nanos(nanos)))
     }
 

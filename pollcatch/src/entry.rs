@@ -45,10 +45,12 @@ impl Drop for Running {
         match self.catcher.finish().map(|()| self.catcher.counters()) {
             Ok(counters) => {
                 // As the report counts them: with those that had not ended.
-                let counts =
-                    [(counters.long_polls + counters.stuck, "long poll"), (counters.wait_findings, "wait finding")];
-                let found: Vec<String> =
-                    counts.iter().filter(|(count, _)| *count > 0).map(|&(count, what)| counted(count, what)).collect();
+                let count = counters.long_polls + counters.stuck;
+                let found = [
+                    (count > 0).then(|| counted(count, "long poll")),
+                    (counters.wait_findings > 0).then(|| "tasks that waited or piled up".into()),
+                ];
+                let found: Vec<String> = found.into_iter().flatten().collect();
                 if !found.is_empty() {
                     warn(format_args!("caught {}; run: pollcatch-decoder report {:?}", found.join(" and "), self.file));
                 }

@@ -45,7 +45,7 @@ fn each_wait_has_its_kind_and_target_unless_targets_are_switched_off() {
             let shown = |target: String| (std::env::var("POLLCATCH_TARGETS").unwrap() == "on").then_some(target);
             let (peer, file) = (shown(address.to_string()), shown(path.to_str().unwrap().into()));
             use WaitKind::*;
-            let expected = [(Sleep, None), (Lock, None), (Socket, peer), (File, file), (Pipe, None), (Child, None)];
+            let expected = [(Sleep, None), (Channel, None), (Socket, peer), (File, file), (Pipe, None), (Child, None)];
             assert_eq!(findings.polls.iter().map(wait_of).collect::<Vec<_>>(), expected);
             assert!(findings.polls[1].holders.is_empty(), "a channel has no holder");
         });

@@ -1,7 +1,7 @@
 //! What a `Catcher` costs a service that is idle, one that is healthy, and one with five long polls a second.
 
 use anyhow::Result;
-use benchmarks::{bytes_in, new_runtime, ms, our_usage, planted_sleep};
+use benchmarks::{bytes_in, ms, new_runtime, our_usage, planted_sleep};
 use std::time::{Duration, Instant};
 
 /// Prints our threads' use of the machine over this time.

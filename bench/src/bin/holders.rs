@@ -1,7 +1,7 @@
 //! How often a lock's true holder is named, among eight idle threads and a busy one, for each kind of lock.
 
 use anyhow::Result;
-use benchmarks::{new_runtime, ms, planted_sleep, planted_spin};
+use benchmarks::{ms, new_runtime, planted_sleep, planted_spin};
 use std::sync::{Arc, Mutex, RwLock, mpsc};
 
 const WAITS: usize = 50;

@@ -3,7 +3,9 @@
 //! Each job gets a fresh process. console-subscriber needs a build of its own, since it has Tokio trace everything.
 
 use anyhow::{Context, Result, bail, ensure};
-use benchmarks::{PLANTED_LINES, Server, median, ms, pin_to, planted_spin, sits_at, sits_in, this_program, wrk, yields};
+use benchmarks::{
+    PLANTED_LINES, Server, median, ms, pin_to, planted_spin, sits_at, sits_in, this_program, wrk, yields,
+};
 use dial9::analysis::{TraceReader, analysis_events::Dial9Event};
 use dial9::{Dial9HandleTokioExt, RecorderPerfExt, TokioAttachOptions};
 use std::io::{Read, Write};
@@ -176,8 +178,10 @@ fn main() -> Result<()> {
         _ => 21,
     };
     let library = tempfile::tempdir()?;
-    let console = std::env::var_os("CONSOLE_PEERS").context("set CONSOLE_PEERS to this program, built with the feature `console`")?;
-    let program = |tool: &str| if tool == "console" { Ok(Command::new(&console)) } else { this_program(library.path()) };
+    let console = std::env::var_os("CONSOLE_PEERS")
+        .context("set CONSOLE_PEERS to this program, built with the feature `console`")?;
+    let program =
+        |tool: &str| if tool == "console" { Ok(Command::new(&console)) } else { this_program(library.path()) };
     let output = |tool: &str, job: &str| -> Result<String> {
         let output = program(tool)?.args([tool, job]).stderr(std::process::Stdio::inherit()).output()?;
         ensure!(output.status.success(), "{tool} failed at {job}");

@@ -3,7 +3,7 @@
 //! The argument is the threshold in milliseconds, 10 by default.
 
 use anyhow::{Result, ensure};
-use benchmarks::{PLANTED_LINES, new_runtime, median, ms, planted_sleep, planted_spin, sits_at};
+use benchmarks::{PLANTED_LINES, median, ms, new_runtime, planted_sleep, planted_spin, sits_at};
 use pollcatch_report::Stack;
 use pollcatch_report::symbols::{culprit, with_place};
 use std::io::{Read, Write};
@@ -91,7 +91,11 @@ fn plant_at_once(index: usize, threshold: Duration) -> Result<Planted> {
     let (kind, start) = (index % 2, Instant::now());
     // SAFETY: it has no preconditions.
     let (thread, since_epoch) = (unsafe { libc::gettid() } as u64, SystemTime::UNIX_EPOCH.elapsed()?);
-    if kind == 0 { planted_sleep(threshold * 11 / 10) } else { planted_spin(threshold * 11 / 10) }
+    if kind == 0 {
+        planted_sleep(threshold * 11 / 10)
+    } else {
+        planted_spin(threshold * 11 / 10)
+    }
     let length = start.elapsed();
     Ok(Planted { kind, thread, middle_unix_ns: (since_epoch + length / 2).as_nanos() as i64, length })
 }
@@ -110,15 +114,18 @@ async fn in_lifo_slots(threshold: Duration) -> Result<Vec<Planted>> {
     let mut planted = Vec::new();
     for pair in 0..EACH / 2 {
         let second = async move { plant_at_once(pair / 2, threshold) };
-        let (first, second) = tokio::spawn(async move { (plant_at_once(pair, threshold), tokio::spawn(second)) }).await?;
+        let (first, second) =
+            tokio::spawn(async move { (plant_at_once(pair, threshold), tokio::spawn(second)) }).await?;
         planted.extend([first?, second.await??]);
     }
     Ok(planted)
 }
 
 fn run(place: &str, threshold: Duration, is_idle: bool) -> Result<Vec<Planted>> {
-    let (runtime, busy) =
-        (new_runtime(if ["current-thread", "LocalSet"].contains(&place) { 0 } else { 2 })?, Arc::new(AtomicBool::new(!is_idle)));
+    let (runtime, busy) = (
+        new_runtime(if ["current-thread", "LocalSet"].contains(&place) { 0 } else { 2 })?,
+        Arc::new(AtomicBool::new(!is_idle)),
+    );
     for _ in 0..2 * runtime.metrics().num_workers() {
         let busy = Arc::clone(&busy);
         runtime.spawn(async move {
@@ -142,8 +149,9 @@ fn main() -> Result<()> {
     let threshold = ms(std::env::args().nth(1).map_or(Ok(10), |millis| millis.parse())?);
     let (mut all, mut all_right) = (0, 0);
     println!("{:26}planted  listed once  right line  error in length: median, worst", "");
-    for (place, is_idle) in
-        ["multi-thread", "current-thread", "LocalSet", "back to back", "LIFO slot"].into_iter().flat_map(|place| [(place, true), (place, false)])
+    for (place, is_idle) in ["multi-thread", "current-thread", "LocalSet", "back to back", "LIFO slot"]
+        .into_iter()
+        .flat_map(|place| [(place, true), (place, false)])
     {
         let dir = tempfile::tempdir()?;
         let catcher = pollcatch::Catcher::builder(dir.path().join("planted.jfr")).threshold(threshold).start()?;
@@ -161,7 +169,9 @@ fn main() -> Result<()> {
                 eprintln!("  {kind} of {length:.1?} is not listed once");
                 continue;
             };
-            let holds = |other: &&Planted| other.thread == truth.thread && (poll.start_unix_ns..poll.end_unix_ns()).contains(&other.middle_unix_ns);
+            let holds = |other: &&Planted| {
+                other.thread == truth.thread && (poll.start_unix_ns..poll.end_unix_ns()).contains(&other.middle_unix_ns)
+            };
             ensure!(planted.iter().filter(holds).count() == 1, "a listed poll spans two planted ones");
             errors.push((poll.duration_ns as f64 / length.as_nanos() as f64 - 1.0).abs() * 100.0);
             if sits_at(poll, kind, LINES[truth.kind]) {

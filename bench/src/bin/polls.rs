@@ -3,54 +3,27 @@
 //! The processes take turns of a few milliseconds on one core, so that drift touches all alike.
 
 use anyhow::{Context, Result};
-use benchmarks::{median, pin_to, this_program, yields};
+use benchmarks::{median, this_program};
 use std::io::{BufRead, BufReader, Write};
-use std::process::{Child, ChildStdout, Stdio};
-use std::sync::Arc;
-use std::time::Instant;
-use tokio::sync::Notify;
+use std::process::{Child, ChildStdout, Command, Stdio};
 
-const POLLS: u32 = 20_000;
 const ROUNDS: usize = 501;
 const CONTENDERS: &[&str] = &[
     "bare",
     "timing",
     "everything",
+    "run",
     #[cfg(feature = "peers")]
     "agent",
 ];
 
-/// Two tasks wake each other, so that every poll parks. Returns the nanoseconds for each poll.
-async fn parks(count: u32) -> f64 {
-    let (pair, start) = (Arc::new([Notify::new(), Notify::new()]), Instant::now());
-    let its = Arc::clone(&pair);
-    tokio::spawn(async move {
-        for _ in 0..count / 2 {
-            its[0].notified().await;
-            its[1].notify_one();
-        }
-    });
-    for _ in 0..count / 2 {
-        pair[0].notify_one();
-        pair[1].notified().await;
-    }
-    start.elapsed().as_nanos() as f64 / f64::from(count)
-}
-
-/// Answers each line of standard input with a round's times.
 fn contend(name: &str) -> Result<()> {
     let (dir, mut builder) = (tempfile::tempdir()?, tokio::runtime::Builder::new_current_thread());
     let start = || pollcatch::Catcher::builder(dir.path().join("polls.jfr")).start();
     let _catcher = ["timing", "everything"].contains(&name).then(start).transpose()?;
     #[cfg(feature = "peers")]
     let _recording = (name == "agent").then(|| benchmarks::start_agent(&mut builder, dir.path())).transpose()?;
-    let runtime = builder.build()?;
-    pin_to(0);
-    for _ in std::io::stdin().lines() {
-        let times = [runtime.block_on(runtime.spawn(yields(POLLS)))?, runtime.block_on(runtime.spawn(parks(POLLS)))?];
-        println!("{} {}", times[0], times[1]);
-    }
-    Ok(())
+    benchmarks::answer_rounds(&builder.build()?)
 }
 
 fn round((process, output): &mut (Child, BufReader<ChildStdout>)) -> Result<[f64; 2]> {
@@ -62,13 +35,22 @@ fn round((process, output): &mut (Child, BufReader<ChildStdout>)) -> Result<[f64
 }
 
 fn main() -> Result<()> {
-    if let Some(name) = std::env::args().nth(1) {
-        return contend(&name);
+    let decoder = std::env::args().nth(1).context("give the path of the decoder")?;
+    if CONTENDERS.contains(&&*decoder) {
+        return contend(&decoder);
     }
     let (library, mut children) = (tempfile::tempdir()?, Vec::new());
     for name in CONTENDERS {
         let mut command = this_program(library.path())?;
         command.arg(name).env("POLLCATCH_AWAITS", if *name == "timing" { "off" } else { "on" });
+        if *name == "run" {
+            command = Command::new(&decoder);
+            command
+                .args(["run", "-o"])
+                .arg(library.path().join("run.jfr"))
+                .arg(std::env::current_exe()?.with_file_name("plain_polls"));
+            command.stderr(Stdio::null());
+        }
         let mut process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let output = BufReader::new(process.stdout.take().context("no output")?);
         children.push((process, output));
@@ -78,8 +60,15 @@ fn main() -> Result<()> {
     println!("{:12}{:>28}{:>28}", "", "a poll that yields", "a poll that parks");
     for (index, name) in CONTENDERS.iter().enumerate() {
         let [yielding, parking] = [0, 1].map(|kind| {
-            let of = |figure: fn(f64, f64) -> f64| median(rounds.iter().map(|round| figure(round[index][kind], round[0][kind])).collect());
-            format!("{:.0} ns, {:+.1} ns, {:.2}x", of(|its, _| its), of(|its, bare| its - bare), of(|its, bare| its / bare))
+            let of = |figure: fn(f64, f64) -> f64| {
+                median(rounds.iter().map(|round| figure(round[index][kind], round[0][kind])).collect())
+            };
+            format!(
+                "{:.0} ns, {:+.1} ns, {:.2}x",
+                of(|its, _| its),
+                of(|its, bare| its - bare),
+                of(|its, bare| its / bare)
+            )
         });
         println!("{name:12}{yielding:>28}{parking:>28}");
     }

@@ -2,7 +2,7 @@
 //! The argument is the decoder.
 
 use anyhow::{Context, Result, ensure};
-use benchmarks::{new_runtime, measure, ms, our_usage};
+use benchmarks::{measure, ms, new_runtime, our_usage};
 use pollcatch_report::causes::rank;
 use std::path::Path;
 use std::process::Command;

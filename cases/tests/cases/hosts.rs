@@ -28,7 +28,7 @@ fn a_poll_that_ends_with_its_process_has_its_line() {
 #[test]
 fn a_program_that_closes_every_descriptor_keeps_its_files_and_its_recording() {
     let scene = record("closes");
-    assert_eq!(scene.json("longpolls . 290ms").len(), 1);
+    assert_eq!(at(&scene.report()["causes"], "is the last poll")["count"], 2);
 }
 
 fn in_shell(script: &str) -> Scene {

@@ -87,3 +87,13 @@ fn assert_not_covered(scene: &Scene, reason: &str) {
     scene.decode("check . --max 10s").says(1, &said);
     assert!(scene.json("longpolls .").iter().all(|poll| poll["task_id"].is_null()));
 }
+
+#[test]
+#[ignore = "needs a TEST_PROGRAM with packed debug information, and no .dwp beside it"]
+fn a_missing_package_is_named() {
+    let scene = record("frozen");
+    scene.ran.says(0, &[".dwp file is missing"]);
+    let report: Ran = decoder().args(["report", "."]).current_dir(&scene.dir).output().unwrap().into();
+    assert!(!report.says(0, &[".dwp file is missing"]).out.contains("first: tokio"), "{}", report.out);
+    at(&scene.report()["causes"], "leaves the driver unpolled");
+}

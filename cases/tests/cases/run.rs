@@ -63,7 +63,8 @@ fn each_process_of_a_script_is_recorded_once_and_a_daemon_too() {
     scene.ran.says(0, &[]);
     eventually(|| scene.report()["processes"].as_array().unwrap().len() == 3);
     eventually(|| scene.json("longpolls . 149ms").len() >= 7);
-    assert_eq!(at(&scene.report()["causes"], "computes")["processes"], 2);
+    let report = scene.report();
+    assert!(at(&report["causes"], "computes")["count"] == 3 && report["coverage"]["partial"] == false, "{report}");
 }
 
 #[test]

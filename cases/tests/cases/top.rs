@@ -93,7 +93,7 @@ fn on_a_pipe_it_prints_each_finding_and_follows_the_path_to_a_new_file() {
     eventually(|| count("upgrade_schema") > 0);
     drop(service);
     assert!(program().arg("lock_queue").current_dir(&dir).status().unwrap().success());
-    eventually(|| count("queued for") > 0);
+    eventually(|| count("for a tokio Mutex") > 0);
     assert_eq!(count("upgrade_schema"), 1);
     decode(dir.path(), "top .").says(1, &["not a file"]);
 }

@@ -46,7 +46,10 @@ fn prometheus_counts_every_long_poll_of_a_burst_and_each_has_its_request() {
 }
 
 #[test]
-fn promtool_accepts_the_manuals_rules() {
-    let checked = Command::new("promtool").args(["check", "rules", RULES]).output().unwrap();
-    assert!(checked.status.success() && String::from_utf8_lossy(&checked.stdout).contains("2 rules"), "{checked:?}");
+fn the_manuals_rules_fire_when_they_should() {
+    let checked = Command::new("promtool")
+        .args(["test", "rules", concat!(env!("CARGO_MANIFEST_DIR"), "/tests/alerts.yml")])
+        .output()
+        .unwrap();
+    assert!(checked.status.success() && String::from_utf8_lossy(&checked.stdout).contains("SUCCESS"), "{checked:?}");
 }

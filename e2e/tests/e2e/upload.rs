@@ -66,3 +66,27 @@ fn every_file_arrives_though_the_store_stops_midway() {
     }
     assert_eq!(json(&downloaded, "report . --json --label planted")[0]["long_polls"], planted);
 }
+
+#[test]
+fn the_next_catcher_sends_what_the_last_could_not_and_a_large_file_goes_whole() {
+    let (dir, store) = (tempfile::tempdir().unwrap(), Arc::new(object_store::memory::InMemory::new()));
+    let (live, large) = (dir.path().join("live.jfr"), [&b"FLR\0"[..], &vec![7; 12 << 20]].concat());
+    std::fs::write(&live, &large).unwrap();
+    let down = object_store::aws::AmazonS3Builder::new()
+        .with_endpoint(format!("http://{}", free_address()))
+        .with_allow_http(true)
+        .with_bucket_name("profiles")
+        .with_access_key_id(KEY)
+        .with_secret_access_key(KEY)
+        .with_retry(RetryConfig { max_retries: 0, ..RetryConfig::default() });
+    let first = Catcher::builder(&live).upload(Arc::new(down.build().unwrap()), "shop").start().unwrap();
+    eventually("a backlog", || first.counters().files_waiting == 1);
+    first.stop().unwrap();
+
+    let second = Catcher::builder(&live).upload(store.clone(), "shop").start().unwrap();
+    eventually("both older files", || second.counters().files_uploaded == 2);
+    second.stop().unwrap();
+    let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+    let objects: Vec<_> = runtime.block_on(store.list(None).try_collect()).unwrap();
+    assert!(objects.len() == 3 && objects.iter().any(|object| object.size == large.len() as u64), "{objects:?}");
+}

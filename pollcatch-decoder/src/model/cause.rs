@@ -168,6 +168,8 @@ pub struct CauseJson {
     spans: Vec<SpanJson>,
     /// What it did, in words.
     pub state: String,
+    /// Its time, its polls, its state and their lengths, in words.
+    pub figures: String,
     /// The rest, in words.
     pub details: Vec<String>,
     pub advice: &'static str,
@@ -258,18 +260,33 @@ impl CauseJson {
                 [(activity, nanos), ..] if percent(*nanos, lengths.total) >= 95.0 => activity.to_string(),
                 _ => shares(&cause.activities, ToString::to_string).join(", "),
             },
+            figures: String::new(),
             details: Vec::new(),
             advice: advice(cause),
             folded_stack: cause.stack.iter().flat_map(|(stack, index)| symbols::folded(stack, *index, own)).collect(),
             frames: stack.map(output::frames).unwrap_or_default(),
             lines: stack.map(output::lines).unwrap_or_default(),
         };
+        json.figures = json.figures();
         json.details = json.describe(cause, own, processes);
         json
     }
 
     pub fn heading(&self) -> String {
         self.place.as_ref().map_or(self.title.clone(), |place| format!("{}  {place}", self.title))
+    }
+
+    fn figures(&self) -> String {
+        let [time, p50, p99, max, longest_poll] =
+            [self.total_ns, self.p50_ns, self.p99_ns, self.max_ns, self.longest_poll_ns]
+                .map(|nanos| Nanos(nanos).to_string());
+        let sum = format!("{time} in {}, {}", counted(self.count, "poll"), self.state);
+        match () {
+            () if self.unfinished > 0 => format!("at least {sum}; longest poll at least {longest_poll}"),
+            () if longest_poll == max => format!("{sum}; p50 {p50}, p99 {p99}, longest {max}"),
+            // A poll also holds time that is not this cause's: another's, an excuse, or a lack of CPU.
+            () => format!("{sum}; its share of a poll: p50 {p50}, p99 {p99}, most {max}; longest poll {longest_poll}"),
+        }
     }
 
     pub fn to_place(&self) -> PlaceJson {

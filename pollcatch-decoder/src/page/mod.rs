@@ -67,9 +67,9 @@ pub fn write_report(
     }
 
     let timeline = timeline.draw(summary, report.period.start_unix_ns, own);
-    write(out, "Long polls", include_str!("report.html"), &REPORT_SCRIPTS, &Data { report, timeline })
+    write(out, "Slow and stuck tasks", include_str!("report.html"), &REPORT_SCRIPTS, &Data { report, timeline })
 }
 
 pub fn write_diff(out: &mut dyn Write, diff: &Diff) -> io::Result<()> {
-    write(out, "Long polls: what changed", include_str!("diff.html"), &DIFF_SCRIPTS, diff)
+    write(out, "What changed", include_str!("diff.html"), &DIFF_SCRIPTS, diff)
 }

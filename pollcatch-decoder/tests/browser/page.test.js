@@ -6,7 +6,7 @@ import { mkdtempSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { after, test } from "node:test";
 import { chromium } from "playwright-core";
-import { TARGET, V2, V3, decoder } from "./support.js";
+import { TARGET, V2, V3, V4, decoder } from "./support.js";
 
 const dir = mkdtempSync(`${tmpdir()}/pages-`);
 const browser = await chromium.launch({ executablePath: "/usr/bin/chromium", chromiumSandbox: process.getuid() !== 0 });
@@ -29,7 +29,20 @@ async function open(command, options = {}) {
 }
 
 const cause = (page, name) => page.locator("#causes tbody tr", { hasText: name });
+const plain = (text) => text.replaceAll("`", "");
 const texts = (page, selector) => page.locator(selector).allTextContents();
+
+const isInSight = (page, selector) => page.locator(selector).evaluate((element) => {
+  const { top, bottom } = element.getBoundingClientRect();
+  return top >= 0 && bottom <= innerHeight;
+});
+
+/** Runs a scene of `cases`, and returns the folder with its recording. */
+function record(...scene) {
+  const cwd = mkdtempSync(`${dir}/scene-`);
+  execFileSync(`${TARGET}/cases`, scene, { cwd, stdio: "ignore" });
+  return cwd;
+}
 
 /** For each cause, the pixels that have its colour, weighed by their opacity, and one that is wholly so. */
 const paint = (page) => page.evaluate(() => {
@@ -50,14 +63,14 @@ const paint = (page) => page.evaluate(() => {
 
 test("it shows what the terminal does, with warnings first and names as text", async () => {
   const page = await open(["report", V3]);
-  const { alerts, causes: [first] } = JSON.parse(decoder("report", V3, "--json"));
-  assert.deepEqual(await texts(page, "h1 + #alerts p"), alerts);
+  const { alerts, warnings, causes: [first] } = JSON.parse(decoder("report", V3, "--json"));
+  assert.deepEqual(await texts(page, "h1 + #alerts p"), [...new Set([...alerts, ...warnings])].map(plain));
   const detail = await page.textContent("#detail");
-  for (const part of [first.place, first.advice, first.state, ...first.details]) assert.ok(detail.includes(part), part);
+  for (const part of [first.place, first.advice, first.state, ...first.details]) assert.ok(detail.includes(plain(part)), part);
   assert.match(await page.textContent("#findings-first"), /Stuck.*waits in a sleep/);
   await cause(page, "bad <img").click();
   assert.match(await page.textContent("#detail"), /<\/script><img src=x/);
-  assert.deepEqual([await page.locator("img").count(), await page.title()], [0, "Long polls"]);
+  assert.deepEqual([await page.locator("img").count(), await page.title()], [0, "Slow and stuck tasks"]);
 });
 
 test("everything can be done by keyboard", async () => {
@@ -84,7 +97,7 @@ test("everything can be done by keyboard", async () => {
   await tabTo("#flame .match");
 });
 
-test("a ticket has the whole stack, and the address keeps the selection", async () => {
+test("a ticket is short and has the stack, and the address keeps the selection", async () => {
   const page = await open(["report", V3]);
   await page.click("#polls tbody tr");
   await page.click("#zoom-in");
@@ -92,7 +105,8 @@ test("a ticket has the whole stack, and the address keeps the selection", async 
   await page.click("#copy");
   const ticket = await page.evaluate(() => navigator.clipboard.readText());
   assert.match(ticket, / on \S+ \d+, from 2026-\S+ \S+ UTC.*make_fixture\.rs:\d+.*std::thread.*From 2026/s);
-  assert.doesNotMatch(ticket, /hidden/);
+  assert.ok(ticket.length < 4000);
+  assert.ok(await isInSight(page, "#copied"));
   await page.waitForURL(/poll=\d+&from=/);
   const before = await texts(page, "#window, #detail");
   await page.reload();
@@ -177,6 +191,65 @@ test("past the cut, colour follows time, a click opens what is under it, and a c
 test("a diff page lists each change", async () => {
   const page = await open(["diff", V2, V3]);
   const { verdict, causes } = JSON.parse(decoder("diff", V2, V3, "--json"));
-  assert.deepEqual([await page.textContent("#verdict"), await texts(page, "#changes td:first-child")], [verdict, causes.map(({ change, undecided }) => (undecided ? "unsure" : change))]);
+  assert.deepEqual([await page.textContent("#verdict"), await texts(page, "#changes td:first-child")], [plain(verdict), causes.map(({ change, undecided }) => (undecided ? "unsure" : change))]);
   assert.ok(causes.length >= 3);
+});
+
+test("waits, victims, parked tasks and processes read as in the terminal", async () => {
+  const [page, printed] = [await open(["report", V4]), decoder("report", V4, "--top", "100")];
+  const { lead, waits, parked, causes } = JSON.parse(decoder("report", V4, "--json"));
+  const shown = await page.textContent("body").then((text) => text.slice(0, text.indexOf('{"')));
+  const harm = causes[0].details.filter((detail) => /^delayed|^seen in/.test(detail));
+  assert.ok(waits.length >= 5 && harm.length === 2 && /cases \d+ on /.test(harm[1]));
+  for (const part of [...lead, ...waits.flatMap((wait) => [wait.headline, wait.advice, ...wait.details]), parked[0].text[0], ...harm]) {
+    assert.ok(shown.includes(plain(part)) && printed.includes(part), part);
+  }
+  assert.ok(!shown.includes("`"));
+});
+
+test("a recording that is cut short says so first, and in its ticket", async () => {
+  writeFileSync(`${dir}/cut.jfr`, readFileSync(V3).subarray(0, -500));
+  const page = await open(["report", `${dir}/cut.jfr`]);
+  assert.match(await page.textContent("#alerts"), /cut\.jfr/);
+  await page.click("#copy");
+  assert.match(await page.evaluate(() => navigator.clipboard.readText()), /cut\.jfr/);
+});
+
+test("search finds folded frames, Escape undoes every zoom, and an empty view says so", async () => {
+  const page = await open(["report", record("frozen")]);
+  assert.match(await page.textContent("#detail .source"), /thread::sleep/);
+  await page.fill("#search", "tokio::runtime::task");
+  assert.doesNotMatch(await page.textContent("#matches"), / 0%/);
+  for (const undo of [() => page.keyboard.press("Escape"), () => page.click("#show-all")]) {
+    await page.click("#flame button:last-child");
+    await page.evaluate(() => select({ from: 0, to: 1, cause: 0 }));
+    assert.match(await page.textContent("#empty"), /This cause has no long poll/);
+    await undo();
+    assert.deepEqual([await page.evaluate(() => flamePath), await page.textContent("#empty")], [[], ""]);
+  }
+  assert.match(await (await open(["report", V3])).textContent("#findings-last"), /Excused.*read_config/s);
+});
+
+test("a picked poll's detail is in sight on a wide screen, and a narrow one keeps its place", async () => {
+  const wide = await open(["report", V3], { viewport: { width: 1280, height: 720 } });
+  await wide.evaluate(() => select({ poll: 0 }));
+  assert.ok(await isInSight(wide, "#detail-title"));
+  for (const width of [390, 640]) {
+    const narrow = await open(["report", V3], { viewport: { width, height: 800 } });
+    const row = narrow.locator("#polls tbody tr").nth(1);
+    await row.scrollIntoViewIfNeeded();
+    const before = await row.boundingBox();
+    await row.click();
+    assert.equal((await row.boundingBox()).y, before.y);
+    const diff = await open(["diff", V2, V3], { viewport: { width, height: 800 } });
+    assert.ok(await diff.evaluate(() => document.documentElement.scrollWidth <= innerWidth));
+  }
+});
+
+test("a diff page names its recordings, and shows a wait that only moved", async () => {
+  const [before, after] = [record("lock_queue", "blocking"), record("lock_queue")];
+  const page = await open(["diff", before, after]);
+  const header = await page.textContent("#header");
+  assert.ok(header.includes(before) && header.includes(after), header);
+  assert.ok((await texts(page, "#changes td:first-child")).includes("moved"));
 });

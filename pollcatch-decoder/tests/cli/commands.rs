@@ -126,7 +126,7 @@ fn check_fails_passes_or_declines_to_vouch() {
     check(&[V1, "--max", "1s"]).says(1, &["cannot vouch", "sampled polls only"]);
     check(&[V1, V2, "--max", "1s"]).says(1, &["cannot vouch", "without a `Catcher`"]);
     run_on(b"junk", &["check", V2, "input", "--max", "1s"]).says(1, &["cannot vouch", "could not be read"]);
-    check(&[V2, "--max", "55ms", "--since", "2200-01-01"]).says(1, &["cannot vouch", "--since"]);
+    check(&[V2, "--max", "55ms", "--since", "2200-01-01"]).says(1, &["none of the recording", "--since"]);
     check(&[V2, "--max", "55ms", "--label", "typo"]).says(1, &["typo"]);
     check(&[V2]).says(2, &["--max"]);
 }

@@ -231,6 +231,7 @@ impl Analysis {
                 report.first_sequence = report.first_sequence.min(left_off.unwrap_or(u64::MAX));
                 self.origin = Some(Origin::Run(report.run));
                 let journal = self.journals.entry(report.run).or_default();
+                journal.clock = (chunk.start_unix_ns(), clock::clock_seconds(chunk, chunk.start_unix_ns()));
                 if report.flush >= journal.flushed {
                     (journal.flushed, journal.is_closed) = (report.flush, report.is_last || report.flush == 0);
                 }
@@ -438,7 +439,7 @@ impl Analysis {
                 LoggedKind::Coverage => report = CoverageV3::decode(CoverageV3::NAME, &logged.payload),
                 LoggedKind::Poll | LoggedKind::Draft => {
                     let Some(record) = PollV4::decode(PollV4::NAME, &logged.payload) else { continue };
-                    let (start, poll) = (record.interval.start, record.outline(logged.unix_ns));
+                    let (start, poll) = (record.interval.start, journal.timed(record.outline(logged.unix_ns)));
                     self.coverage.add_record(&poll);
                     poll.finished.then(|| journal.strike(poll.thread_id, start));
                     let entry = Entry { poll, record: Some(record.into()) };
@@ -456,6 +457,7 @@ impl Analysis {
             if seen.as_ref().is_none_or(|seen| !seen.poll.finished) {
                 let seen = seen.map(|entry| self.filled(entry));
                 let mut entry = journal::complete(seen, ended, run, self.coverage.threshold_ns.unwrap_or(0));
+                entry.poll = journal.timed(entry.poll);
                 entry.poll.process_id = self.coverage.processes.get(&run).map(|process| process.process_id);
                 self.coverage.add_record(&entry.poll);
                 self.timeline(run, entry.poll.thread_id).add_record(ended.start, entry);

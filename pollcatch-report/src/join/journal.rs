@@ -12,6 +12,8 @@ pub(super) struct Journal {
     log: Vec<u8>,
     /// The number of the last flush that has been read.
     pub(super) flushed: u64,
+    /// One moment, in nanoseconds since the epoch and in seconds on the recording's clock.
+    pub(super) clock: (i64, f64),
     /// Whether the process was writing to it.
     pub(super) is_present: bool,
     /// Whether the last of its chunks that was read ends a file.
@@ -38,6 +40,10 @@ impl Journal {
 
     pub(super) fn strike(&mut self, thread_id: u64, start: u64) {
         self.ended.retain(|ended| (u64::from(ended.thread_id), ended.start) != (thread_id, start));
+    }
+
+    pub(super) fn timed(&self, poll: Poll) -> Poll {
+        Poll { clock_seconds: self.clock.1 + poll.start_unix_ns.saturating_sub(self.clock.0) as f64 / 1e9, ..poll }
     }
 
     pub(super) fn unflushed(&self) -> Vec<Logged> {

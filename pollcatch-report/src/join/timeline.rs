@@ -71,7 +71,7 @@ impl Timeline {
         let start = *self.starts.entry(payload_start).or_insert(poll.start_unix_ns);
         let known = self.polls.entry(start).or_default();
         if (poll.finished, poll.duration_ns) >= (known.poll.finished, known.poll.duration_ns) {
-            let samples = std::mem::take(&mut known.poll.samples);
+            let samples = if poll.samples.is_empty() { std::mem::take(&mut known.poll.samples) } else { poll.samples };
             **known = Entry { poll: Poll { start_unix_ns: start, samples, ..poll }, record };
         }
     }

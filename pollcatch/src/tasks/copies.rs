@@ -58,6 +58,7 @@ fn unreached(object: &Object<'_>) -> Vec<String> {
         return others.map(|version| format!("Tokio {version} in {}", name())).collect();
     }
     // Our own object holds a Tokio only for the sake of the program's, and `tasks::stand_in` speaks for that.
-    let is_ours = object.holds(unreached as *const () as u64);
+    let is_ours =
+        object.holds(unreached as *const () as u64) || object.path.to_string_lossy().contains("/libpollcatch");
     (!is_ours && has_tokio(object)).then(name).into_iter().collect()
 }

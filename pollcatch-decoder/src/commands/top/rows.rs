@@ -1,7 +1,7 @@
 //! A report as the rows that `top` lists.
 
 use crate::model::{CauseJson, Item, Report};
-use pollcatch_report::text::{Nanos, counted};
+use pollcatch_report::text::Nanos;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Kind {
@@ -21,9 +21,7 @@ pub(super) struct Row {
 }
 
 fn cause(cause: &CauseJson) -> Row {
-    let at_least = if cause.unfinished > 0 { "at least " } else { "" };
-    let (total, polls) = (Nanos(cause.total_ns), counted(cause.count, "poll"));
-    let line = format!("{}: {at_least}{total} in {polls}, {}", cause.heading(), cause.state);
+    let line = format!("{}: {}", cause.heading(), cause.figures);
     let details = cause.details.iter().chain(&cause.folded_stack).cloned().chain([format!("fix: {}", cause.advice)]);
     Row { kind: Kind::Finding, id: cause.id.clone(), line, details: details.collect() }
 }

@@ -2,14 +2,14 @@
 
 const MAX_LISTED = 50;
 
-/** Each cause's figures in the window, the worst first. @type {() => {rank: number, total_ns: number, count: number, max_ns: number}[]} */
+/** Each cause's figures in the window, the worst first. @type {() => {rank: number, total_ns: number, count: number, longest_poll_ns: number}[]} */
 function ranking() {
   // The report's own figures also count the polls that were cut from this page.
   if (!isZoomed()) return report.causes.map((cause, rank) => ({ ...cause, rank }));
-  const rows = report.causes.map((_, rank) => ({ rank, total_ns: 0, count: 0, max_ns: 0 }));
-  for (const [rank, ns] of inWindow().flatMap((poll) => poll.shares)) {
+  const rows = report.causes.map((_, rank) => ({ rank, total_ns: 0, count: 0, longest_poll_ns: 0 }));
+  for (const [rank, ns, whole] of inWindow().flatMap((poll) => poll.shares.map(([rank, ns]) => [rank, ns, poll.ns]))) {
     const row = rows[rank];
-    Object.assign(row, { total_ns: row.total_ns + ns, count: row.count + 1, max_ns: Math.max(row.max_ns, ns) });
+    Object.assign(row, { total_ns: row.total_ns + ns, count: row.count + 1, longest_poll_ns: Math.max(row.longest_poll_ns, whole) });
   }
   return rows.filter(({ count }) => count > 0).sort((a, b) => b.total_ns - a.total_ns);
 }
@@ -17,10 +17,11 @@ function ranking() {
 function showCauses() {
   const rows = ranking();
   const whole = rows.reduce((sum, row) => sum + row.total_ns, 0) || 1;
-  byId("causes").tBodies[0].replaceChildren(...rows.slice(0, 1000).map(({ rank, total_ns, count, max_ns }) => {
+  byId("causes").tBodies[0].replaceChildren(...rows.slice(0, 1000).map(({ rank, total_ns, count, longest_poll_ns }) => {
     const [cause, dot] = [report.causes[rank], make("span", "dot")];
     dot.style.background = colour(rank);
-    const numbers = [duration(total_ns), `${Math.round((total_ns * 100) / whole)}%`, `${count}`, duration(max_ns)];
+    const atLeast = cause.unfinished > 0 ? "at least " : "";
+    const numbers = [atLeast + duration(total_ns), `${Math.round((total_ns * 100) / whole)}%`, `${count}`, atLeast + duration(longest_poll_ns)];
     const cells = [make("td", "name", dot, ...named(cause.title, cause.place)), ...numbers.map((text) => make("td", "number", text)), make("td", "state", cause.state)];
     const row = pickableRow(cells, () => select({ cause: state.cause === rank ? null : rank, poll: null }));
     row.dataset.cause = rank;
@@ -37,7 +38,7 @@ function showCauses() {
 function showPolls() {
   const chosen = chosenPolls().toSorted((a, b) => b.ns - a.ns);
   byId("polls").tBodies[0].replaceChildren(...chosen.slice(0, MAX_LISTED).map((poll) => {
-    const cells = [make("td", "", utc(poll.start)), make("td", "number", duration(poll.ns)), make("td", "", data.threads[poll.thread])];
+    const cells = [make("td", "", utc(poll.start)), make("td", "number", (poll.finished ? "" : "at least ") + duration(poll.ns)), make("td", "", data.threads[poll.thread])];
     const row = pickableRow(cells, () => select({ poll: state.poll === poll.index ? null : poll.index }));
     row.dataset.poll = poll.index;
     return row;

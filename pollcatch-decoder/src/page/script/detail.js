@@ -39,13 +39,12 @@ function pollLines(poll, fold) {
 /** @type {(rank: number, fold: boolean) => Line[]} */
 function causeLines(rank, fold) {
   const cause = report.causes[rank];
-  const [total, p50, p99, max] = [cause.total_ns, cause.p50_ns, cause.p99_ns, cause.max_ns].map(duration);
   const shareOf = (poll) => poll.shares.find(([its]) => its === rank);
   const longest = inWindow().filter(shareOf).reduce((best, poll) => (best && shareOf(best)[1] >= shareOf(poll)[1] ? best : poll), null);
   const stack = longest && shareOf(longest)[2][0];
   return [
     ...heading(cause),
-    ["", `${isZoomed() ? "In the whole period: " : ""}${total} in ${cause.count} ${cause.count === 1 ? "poll" : "polls"}, ${cause.state}; p50 ${p50}, p99 ${p99}, longest ${max}`],
+    ["", `${isZoomed() ? "In the whole period: " : ""}${cause.figures}`],
     ...cause.details.map((detail) => ["", detail]),
     ["fix", `Fix: ${cause.advice}`],
     ...(longest ? [["dim", `Longest: ${summary(longest)}`]] : []),
@@ -64,17 +63,23 @@ function detail(fold) {
 function showDetail() {
   const [title, lines] = detail(byId("fold").checked);
   byId("detail-title").textContent = title;
-  byId("detail").replaceChildren(...lines.map(([className, text]) => make("p", className, text)));
-  byId("copied").replaceChildren();
+  byId("detail").replaceChildren(...lines.map(([className, text]) => make("p", className, ...(className.includes("code") ? [text] : withCode(text)))));
+  ["copied", "by-hand"].forEach((id) => byId(id).replaceChildren());
+}
+
+/** Brings a poll's detail into sight, unless the window is so narrow that this would take the list out of it. */
+function revealDetail() {
+  const top = byId("detail-title").getBoundingClientRect().top;
+  if (innerWidth > 860 && (top < 0 || top > innerHeight - 200)) scrollBy(0, top < 0 ? top - 20 : top - innerHeight + 300);
 }
 
 async function copyDetail() {
-  const text = [...detail(false)[1].map(([, text]) => text), "", ...report.alerts, ...report.header].join("\n");
+  const text = [...detail(true)[1].map(([, text]) => text), "", ...report.alerts, ...report.warnings, ...report.header].join("\n");
   try {
     await navigator.clipboard.writeText(text);
     byId("copied").textContent = "Copied.";
   } catch {
-    byId("copied").replaceChildren("This browser keeps pages from the clipboard. Copy the selected text:", make("pre", "code", text));
-    getSelection().selectAllChildren(byId("copied").lastChild);
+    byId("by-hand").replaceChildren("This browser keeps pages from the clipboard. Copy the selected text:", make("pre", "code", text));
+    getSelection().selectAllChildren(byId("by-hand").lastChild);
   }
 }

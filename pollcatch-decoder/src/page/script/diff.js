@@ -1,19 +1,22 @@
 // The causes of two sets of recordings, side by side.
 
-/** @typedef {?{count: number, per_minute: number, p50_ns: number, total_ns: number}} Figures */
+/** @typedef {?{count: number, per_minute: number, text: string, total_ns: number}} Figures */
 
 /** @type {(figures: Figures) => number} */
 const lostAMinute = (figures) => (figures?.count ? (figures.total_ns / figures.count) * figures.per_minute : 0);
-const mostLost = data.causes.reduce((most, cause) => Math.max(most, lostAMinute(cause.old), lostAMinute(cause.new)), 1);
+const rows = [...data.causes, ...data.waits];
+const mostLost = rows.reduce((most, cause) => Math.max(most, lostAMinute(cause.old), lostAMinute(cause.new)), 1);
 
-/** @type {(figures: Figures) => HTMLElement} */
-function side(figures) {
-  if (!figures) return make("td", "dim", "none");
-  return make("td", "", `${figures.per_minute.toFixed(1)} polls a minute, typically of ${duration(figures.p50_ns)}`, meter(lostAMinute(figures) / mostLost));
+/** @type {(name: string, figures: Figures) => HTMLElement} */
+function side(name, figures) {
+  const cell = figures ? make("td", "", figures.text, meter(lostAMinute(figures) / mostLost)) : make("td", "dim", "none");
+  cell.dataset.side = name;
+  return cell;
 }
 
 showVerdict(data);
-for (const cause of data.causes) {
-  const cells = [make("td", cause.change, cause.undecided ? "unsure" : cause.change), make("td", "name", ...named(cause.title, cause.place)), side(cause.old), side(cause.new)];
+for (const row of rows) {
+  const name = make("td", "name", ...named(row.title, row.place), ...paragraphs(row.note ? [row.note] : [], "dim"));
+  const cells = [make("td", row.change, row.undecided ? "unsure" : row.change), name, side("Before", row.old), side("After", row.new)];
   byId("changes").tBodies[0].append(make("tr", "", ...cells));
 }

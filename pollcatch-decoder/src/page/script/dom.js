@@ -11,8 +11,11 @@ function make(tag, className = "", ...children) {
   return element;
 }
 
+/** Our sentences put code in backticks. @type {(text: string) => (Node | string)[]} */
+const withCode = (text) => text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? make("code", "", part) : part));
+
 /** @type {(lines: string[], className?: string) => HTMLElement[]} */
-const paragraphs = (lines, className) => lines.map((line) => make("p", className, line));
+const paragraphs = (lines, className) => lines.map((line) => make("p", className, ...withCode(line)));
 
 /** A function and its line, which wrap between the parts of a path. @type {(title: string, place?: string) => Node[]} */
 function named(title, place) {
@@ -33,8 +36,9 @@ function duration(ns) {
   return `${(ns / size).toFixed(ns / size >= 100 ? 0 : ns / size >= 10 ? 1 : 2)} ${unit}`;
 }
 
-/** @type {(findings: {alerts: string[], verdict: ?string}) => void} */
-function showVerdict({ alerts, verdict }) {
-  byId("alerts").append(...paragraphs(alerts));
-  byId("verdict").textContent = verdict ?? "";
+/** @type {(findings: {alerts: string[], warnings?: string[], header: string[], verdict: ?string}) => void} */
+function showVerdict({ alerts, warnings = [], header, verdict }) {
+  byId("alerts").append(...paragraphs([...new Set([...alerts, ...warnings])]));
+  byId("verdict").append(...withCode(verdict ?? ""));
+  byId("header").append(...paragraphs(header));
 }

@@ -1,4 +1,4 @@
-// What does not follow the timeline: hangs, lack of CPU, busy and excused time, and notes.
+// What does not follow the timeline: the ranking of all findings, parked tasks, excused time and notes.
 
 /** @type {(heading: string, children: HTMLElement[]) => HTMLElement[]} */
 const section = (heading, children) => (children.length ? [make("section", "", make("h2", "", heading), ...children)] : []);
@@ -6,19 +6,35 @@ const section = (heading, children) => (children.length ? [make("section", "", m
 /** @type {(places: object[], figures: (place: object) => string) => HTMLElement[]} */
 const placeList = (places, figures) => places.slice(0, 20).map((place) => make("p", "name", ...named(place.title, place.place), `  ${figures(place)}`));
 
+/** One entry of the ranking, as the terminal has it. @type {(item: {kind: string, index?: number}) => HTMLElement[]} */
+function finding({ kind, index }) {
+  const fix = (advice) => paragraphs([`Fix: ${advice}`], "fix");
+  if (kind === "cause") {
+    const cause = report.causes[index];
+    const open = Object.assign(make("button", "name own", ...named(cause.title, cause.place)), { onclick: () => select({ cause: index, poll: null }) });
+    return [open, ...paragraphs([cause.figures, ...cause.details.filter((detail) => /^delayed|I\/O driver|^seen in/.test(detail))])];
+  } else if (kind === "wait") {
+    const wait = report.waits[index];
+    return [make("p", wait.alarm ? "own" : "", wait.headline), ...paragraphs(wait.details, "code"), ...fix(wait.advice)];
+  } else if (kind === "busy") {
+    return [make("p", "own", report.busy.headline), ...placeList(report.busy.places, (place) => duration(place.total_ns)), ...fix(report.busy.advice)];
+  }
+  return [make("p", "own", report.lack_of_cpu.text[0]), ...paragraphs(report.lack_of_cpu.text.slice(1))];
+}
+
 function showFindings() {
   showVerdict(report);
-  byId("header").append(...paragraphs(report.header));
-  const { lack_of_cpu: lack, busy } = report;
+  byId("lead").append(...paragraphs(report.lead));
   const stuck = report.stuck.flatMap(({ text: [headline, ...rest] }) => [make("p", "own", headline), ...paragraphs(rest, "code")]);
-  const starved = lack ? section(lack.text[0], paragraphs(lack.text.slice(1))) : [];
-  const leads = lack?.total_ns > (report.causes[0]?.total_ns ?? 0);
-  byId("findings-first").append(...section("Stuck when the recording ended", stuck), ...(leads ? starved : []));
+  // The table below has every cause, so this needs only the worst. Each entry keeps its number.
+  const entries = report.findings.map((item, place) => ({ item, value: place + 1 })).filter(({ item, value }) => item.kind !== "cause" || value <= 3);
+  const list = make("ol", "", ...entries.slice(0, 100).map(({ item, value }) => Object.assign(make("li", "", ...finding(item)), { value })));
+  list.id = "findings";
+  byId("findings-first").append(...section("Stuck when the recording ended", stuck), ...section("Findings, the worst first", entries.length ? [list] : []));
   byId("findings-last").append(
-    ...(leads ? [] : starved),
-    ...(busy ? section(busy.headline, [...placeList(busy.places, (place) => duration(place.total_ns)), make("p", "fix", `Fix: ${busy.advice}`)]) : []),
+    ...section("Where most tasks were parked in the end", report.parked.flatMap(({ text: [headline, ...callers] }) => paragraphs([headline, ...callers.map((caller) => `    ${caller}`)], "code"))),
     ...section("Excused, by allow_blocking or block_in_place", placeList(report.excused_places, (place) => `${duration(place.total_ns)}, longest ${duration(place.max_ns)}`)),
     ...section("The hottest functions", paragraphs(report.hottest.slice(0, 30).map((hot) => `${hot.share.toFixed(1).padStart(5)}% ${hot.function}`), "code")),
-    ...section("Notes", paragraphs([...report.notes, ...report.warnings], "code")),
+    ...section("Notes", paragraphs(report.notes, "code")),
   );
 }

@@ -40,7 +40,9 @@ function showFlame() {
   let matched = 0;
   for (const [stack, ns] of stackTimes()) {
     const frames = flameFrames(stack);
-    matched += frames.some(({ name }) => isMatch(name)) ? ns : 0;
+    // A frame that is folded away still counts.
+    const names = stack < 0 ? frames : data.stacks[stack].frames.map((frame) => data.frames[frame]);
+    matched += names.some(({ name }) => isMatch(name)) ? ns : 0;
     root.ns += ns;
     frames.reduce(({ children }, { name, kind }) => {
       if (!children.has(name)) children.set(name, { name, kind, ns: 0, children: new Map() });

@@ -7,17 +7,21 @@ const VIEWS = [
   [showPolls, ["from", "to", "cause"]],
   [markPicked, ["from", "to", "cause", "poll"]],
   [showDetail, ["from", "to", "cause", "poll"]],
+  [() => (state.poll ?? state.cause) !== null && hasStarted && revealDetail(), ["cause", "poll"]],
   [showFlame, ["from", "to", "cause", "search"]],
   [() => (byId("search").value = state.search), ["search"]],
 ];
 
+let hasStarted = false;
 showFindings();
 byId("explorer").hidden = polls.length === 0;
 readFragment();
 VIEWS.forEach(([show]) => show());
 listeners.push((changed) => VIEWS.filter(([, keys]) => keys.some((key) => changed.has(key))).forEach(([show]) => show()));
 
+hasStarted = true;
 steerTimeline();
+addEventListener("keydown", (event) => event.key === "Escape" && showAll());
 byId("search").oninput = (event) => select({ search: event.target.value });
 byId("fold").onchange = () => [showDetail(), showFlame()];
 byId("copy").onclick = copyDetail;

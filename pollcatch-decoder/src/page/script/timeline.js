@@ -88,7 +88,12 @@ function zoom(factor, centre = (state.from + state.to) / 2) {
 
 /** @type {(pixels: number) => void} */
 const pan = (pixels) => select({ from: timeAt(pixels), to: timeAt(pixels + plotWidth()) });
-const showAll = () => select({ from: 0, to: periodMs, cause: null, poll: null });
+
+function showAll() {
+  flamePath = [];
+  select({ from: 0, to: periodMs, cause: null, poll: null });
+  showFlame();
+}
 
 function steerTimeline() {
   const canvas = byId("lanes");
@@ -139,4 +144,9 @@ function showTimeline() {
     drawLanes();
   }
   drawAxis();
+  const filled = lanes.flatMap(({ columns }, row) => (columns.length ? [row * LANE] : []));
+  const scroller = byId("lanes-scroll");
+  const isInSight = (top) => top >= scroller.scrollTop && top + LANE <= scroller.scrollTop + scroller.clientHeight;
+  if (filled.length && !filled.some(isInSight)) scroller.scrollTop = filled[0];
+  byId("empty").textContent = filled.length ? "" : `${state.cause === null ? "There is" : "This cause has"} no long poll in this window. Escape shows everything.`;
 }

@@ -1,0 +1,63 @@
+//! What a million parked tasks cost in memory, and whether a snapshot of them delays a worker.
+
+use anyhow::{Context, Result};
+use benchmarks::{ms, this_program};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use tokio::sync::Semaphore;
+
+const TASKS: u64 = 1_000_000;
+
+fn resident_bytes() -> Result<u64> {
+    let status = std::fs::read_to_string("/proc/self/status")?;
+    let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).context("no RssAnon")?;
+    Ok(line.trim_end_matches("kB").trim().parse::<u64>()? << 10)
+}
+
+/// The longest time between two polls of a task that only yields.
+async fn longest_gap(length: Duration) -> Duration {
+    let (start, mut longest) = (Instant::now(), Duration::ZERO);
+    while start.elapsed() < length {
+        let before = Instant::now();
+        tokio::task::yield_now().await;
+        longest = longest.max(before.elapsed());
+    }
+    longest
+}
+
+fn contend(name: &str) -> Result<()> {
+    let (dir, start) = (tempfile::tempdir()?, Instant::now());
+    let catcher =
+        (name != "bare").then(|| pollcatch::Catcher::builder(dir.path().join("a.jfr")).start()).transpose()?;
+    print!("{name:12}started in {:.1?}; bytes a task, in each generation:", start.elapsed());
+    let (runtime, before) = (benchmarks::new_runtime(1)?, resident_bytes()?);
+    for generation in 0..3 {
+        let gate = Arc::new(Semaphore::new(0));
+        (0..TASKS)
+            .map(|_| Arc::clone(&gate))
+            .for_each(|gate| drop(runtime.spawn(async move { gate.acquire().await.is_ok() })));
+        runtime.block_on(runtime.spawn(async {}))?;
+        print!(" {}", (resident_bytes()? - before) / TASKS);
+        if generation == 2 {
+            let (gap, start) = (runtime.spawn(longest_gap(ms(2000))), Instant::now());
+            let parked = catcher.as_ref().map_or(0, |_| pollcatch::tasks().parked());
+            println!("; listed {parked} in {:.1?}; longest gap {:.1?}", start.elapsed(), runtime.block_on(gap)?);
+        }
+        gate.close();
+        while runtime.metrics().num_alive_tasks() > 0 {
+            std::thread::sleep(ms(10));
+        }
+    }
+    Ok(())
+}
+
+fn main() -> Result<()> {
+    if let Some(name) = std::env::args().nth(1) {
+        return contend(&name);
+    }
+    let library = tempfile::tempdir()?;
+    for (name, tasks) in [("bare", "on"), ("no tables", "off"), ("everything", "on")] {
+        this_program(library.path())?.arg(name).env("POLLCATCH_TASKS", tasks).status()?;
+    }
+    Ok(())
+}
