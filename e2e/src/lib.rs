@@ -21,5 +21,6 @@ pages! {
     on_call = "docs/on-call.md",
     performance = "docs/performance.md",
     production = "docs/production.md",
+    run = "docs/run.md",
     runtimes = "docs/runtimes.md",
 }

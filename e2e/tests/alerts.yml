@@ -1,6 +1,7 @@
 rule_files: [../../docs/alerts.yml]
 tests:
   - name: a series' first polls count, and replicas are not summed
+    interval: 1m
     input_series:
       - { series: 'pollcatch_long_poll_seconds_sum{job="shop",instance="a",cause="f"}', values: "_x10 9x10" }
       - { series: 'pollcatch_long_poll_seconds_sum{job="shop",instance="b",cause="g"}', values: "0+0.4x20" }
@@ -12,6 +13,7 @@ tests:
           - exp_labels: { job: shop, instance: a, cause: f }
             exp_annotations: { summary: "f holds a worker of a for over 1% of the time" }
   - name: a hang is told whether or not the metrics are still served
+    interval: 1m
     input_series:
       - { series: 'pollcatch_watched_workers{job="shop",instance="a"}', values: "2x3" }
       - { series: 'up{job="shop",instance="a"}', values: "1x3 0x20" }

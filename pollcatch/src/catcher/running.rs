@@ -26,7 +26,7 @@ use std::time::{Duration, Instant};
 /// # Ok::<(), pollcatch::Error>(())
 /// ```
 ///
-/// It cuts no system call short. What is caught reaches the file within about a second, and then survives `kill -9`.
+/// It cuts no system call short. A long poll that has ended survives even `kill -9`.
 /// Dropping the `Catcher` stops it, and so does process exit.
 #[derive(Debug)]
 #[must_use = "dropping a Catcher stops it"]
