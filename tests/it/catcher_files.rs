@@ -48,6 +48,24 @@ fn rotation_loses_no_poll_and_a_stuck_one_is_one_across_files() {
 }
 
 #[test]
+fn a_mode_that_the_user_set_outlasts_rotations() {
+    use std::os::unix::fs::PermissionsExt;
+    isolated(|| {
+        let has_mode = || std::fs::metadata("a.jfr").is_ok_and(|file| file.permissions().mode() & 0o777 == 0o604);
+        let catcher = Catcher::builder("a.jfr").rotation(Rotation::new().every(ms(100))).start().unwrap();
+        // A change of mode can fall inside a rotation, and so reach only the old file.
+        eventually("a mode that lasts", || {
+            let _ = std::fs::set_permissions("a.jfr", PermissionsExt::from_mode(0o604));
+            let files = jfr_files(".").len();
+            eventually("rotations", || (hooked(|| planted_sleep(ms(12))), jfr_files(".").len() > files + 2).1);
+            has_mode()
+        });
+        catcher.stop().unwrap();
+        assert!(has_mode());
+    });
+}
+
+#[test]
 fn no_worker_writes_or_waits_for_a_rotation() {
     isolated(|| {
         let writes = || {

@@ -98,6 +98,24 @@ fn a_poll_has_its_spans_and_only_the_chosen_fields() {
 }
 
 #[test]
+fn a_task_keeps_its_parents_fields_and_the_layer_turns_on_no_trace_span() {
+    use tracing::Instrument;
+    use tracing_subscriber::prelude::*;
+    isolated(|| {
+        let log = tracing_subscriber::fmt::layer().with_filter(tracing_subscriber::filter::LevelFilter::ERROR);
+        tracing_subscriber::registry().with(log).with(pollcatch::SpanLayer::new(["request_id"])).init();
+        assert!(tracing::trace_span!("detail").is_disabled());
+        let (catcher, reports) = listening(Catcher::builder("a.jfr"));
+        let child = tracing::info_span!("request", request_id = "8f31").in_scope(|| tracing::info_span!("job"));
+        let runtime = runtime(1);
+        runtime.block_on(runtime.spawn(async { planted_sleep(LONG) }.instrument(child))).unwrap();
+        catcher.stop().unwrap();
+        let report = reports.iter().find(|report| report.duration() > LONG / 2).unwrap();
+        assert_eq!(report.spans(), ["request request_id=8f31", "job"]);
+    });
+}
+
+#[test]
 fn an_idle_runtime_stays_silent() {
     let ended = isolated(|| {
         let (catcher, reports) = listening(Catcher::builder("a.jfr"));

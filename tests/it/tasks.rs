@@ -208,17 +208,15 @@ fn a_write_that_the_system_refuses_is_told_of() {
     let ended = isolated(|| {
         asprof::Profiler::load().unwrap().start(&asprof::Config::in_memory().events_only()).map(drop).unwrap();
         let before = read_only_data();
-        let (start, end) = before.last().unwrap().0.split_once('-').unwrap();
-        let [start, end] = [start, end].map(|address| u64::from_str_radix(address, 16).unwrap() as u32);
-        // A filter that refuses `mprotect` of those pages, by the lower half of its first argument.
+        let end = u64::from_str_radix(before.last().unwrap().0.split_once('-').unwrap().1, 16).unwrap();
+        // A filter that refuses `mprotect` of the program, by the upper half of the address. Other mappings lie higher.
         let step = |code: u32, k: u32, jt: u8, jf: u8| libc::sock_filter { code: code as u16, k, jt, jf };
         let (load, jump) = (libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, libc::BPF_JMP | libc::BPF_K);
         let mut filter = [
             step(load, 0, 0, 0),
-            step(jump | libc::BPF_JEQ, libc::SYS_mprotect as u32, 0, 4),
-            step(load, 16, 0, 0),
-            step(jump | libc::BPF_JGE, start, 0, 2),
-            step(jump | libc::BPF_JGE, end, 1, 0),
+            step(jump | libc::BPF_JEQ, libc::SYS_mprotect as u32, 0, 3),
+            step(load, 20, 0, 0),
+            step(jump | libc::BPF_JGT, (end >> 32) as u32, 1, 0),
             step(libc::BPF_RET, libc::SECCOMP_RET_ERRNO | libc::EACCES as u32, 0, 0),
             step(libc::BPF_RET, libc::SECCOMP_RET_ALLOW, 0, 0),
         ];

@@ -53,6 +53,25 @@ fn each_wait_has_its_kind_and_target_unless_targets_are_switched_off() {
 }
 
 #[test]
+fn a_fifo_is_no_file_and_sendfile_waits_on_its_target() {
+    isolated(|| {
+        assert!(std::process::Command::new("mkfifo").arg("fifo").status().unwrap().success());
+        let ((mut pipe, mut pipe_end), source) =
+            (std::io::pipe().unwrap(), std::fs::File::open("/proc/self/exe").unwrap());
+        pipe_end.write_all(&[0; 1 << 16]).unwrap();
+        let findings = catch(|| {
+            hooked(|| (later(|| std::fs::write("fifo", "").unwrap()), std::fs::read("fifo").unwrap()).0);
+            hooked(|| {
+                later(move || _ = std::io::copy(&mut pipe, &mut std::io::sink()));
+                // SAFETY: both descriptors are open, and the offset may be null.
+                unsafe { libc::sendfile(pipe_end.as_raw_fd(), source.as_raw_fd(), std::ptr::null_mut(), 4096) };
+            });
+        });
+        assert_eq!(findings.polls.iter().map(|poll| wait_of(poll).0).collect::<Vec<_>>(), [WaitKind::Pipe; 2]);
+    });
+}
+
+#[test]
 fn a_full_stdout_is_named() {
     isolated(|| {
         let (mut pipe, pipe_end) = std::io::pipe().unwrap();

@@ -2,6 +2,7 @@
 
 mod hosts;
 mod locks;
+mod medley;
 mod polls;
 mod waits;
 
@@ -47,6 +48,7 @@ pub fn run() {
         "turns" => polls::turns(),
         "in_place" => polls::in_place(),
         "restless" => polls::restless(),
+        "medley" => medley::medley(),
         "hangs" => waits::hangs(),
         "lock_queue" => waits::lock_queue(),
         "full_pool" => waits::full_pool(),

@@ -60,6 +60,11 @@ async fn either(bell: Arc<Notify>, letter: oneshot::Receiver<()>) {
     tokio::select! { () = ring => {}, () = post => {} }
 }
 
+async fn supervise() {
+    let (first, second) = (tokio::spawn(sleep(ms(600_000))), tokio::spawn(sleep(ms(600_000))));
+    tokio::select! { _ = first => {}, _ = second => {} } // waits for either task
+}
+
 struct Forgetful;
 
 impl Future for Forgetful {
@@ -90,6 +95,7 @@ pub async fn hangs() {
     }
     let (_sender, letter) = oneshot::channel();
     tokio::spawn(either(Arc::default(), letter));
+    tokio::spawn(supervise());
     tokio::spawn(Forgetful);
     sleep(ms(500)).await;
     drop(guard);

@@ -20,6 +20,7 @@ pub fn assert_hangs_are_named(scene: &Scene) {
         ("writes to one who never reads", "io", 1),
         ("waits for the bell", "message", 1),
         ("waits for the letter", "message", 1),
+        ("waits for either task", "task", 1),
     ];
     for (mark, kind, count) in idle {
         let parked = at(&tasks["parked"], mark);
@@ -35,7 +36,9 @@ fn each_hang_has_its_line_after_an_exit_and_after_a_kill() {
         assert_hangs_are_named(&scene);
         let tasks = scene.json("tasks .").remove(0);
         assert_eq!(at(&tasks["parked"], "waits in the body of main")["kind"], "task");
-        scene.decode("tasks .").says(0, &["Forgetful, parked", "no await seen"]);
+        scene
+            .decode("tasks .")
+            .says(0, &["Forgetful, parked", "no await seen", "2 tasks at <tokio::time::sleep::Sleep"]);
     }
 }
 

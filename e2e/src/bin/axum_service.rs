@@ -29,9 +29,13 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let exporter = PrometheusBuilder::new().set_buckets(&[0.02, 0.05, 0.1, 0.5, 1.0])?;
     let metrics = pollcatch::allow_blocking(|| exporter.install_recorder())?;
 
-    let route = |request: &Request| pollcatch::intern_label(request.extensions().get().map_or("", MatchedPath::as_str));
+    let route = |request: &Request| {
+        let nested = request.uri().path().split('/').nth(1).unwrap_or_default();
+        pollcatch::intern_label(request.extensions().get().map_or(nested, MatchedPath::as_str))
+    };
     let app = Router::new()
         .route("/invoice/{id}", get(invoice))
+        .nest_service("/archive", get(invoice))
         .route_layer(CatchPollsLayer::new(route))
         .route("/metrics", get(async move || metrics.render()))
         .layer(from_fn(with_request_id));

@@ -26,7 +26,9 @@ fn prometheus_counts_every_long_poll_of_a_burst_and_each_has_its_request() {
     eventually("a count of 200", || query("sum(pollcatch_long_polls_total{label='/invoice/{id}'})") == Some(200.0));
     assert!(query("sum(pollcatch_long_poll_seconds_sum{cause=~'axum_service::invoice.*'})") > Some(1.0));
     assert_eq!(query("pollcatch_stuck_polls"), Some(0.0));
+    get(&address, "/archive/2025/7", "").unwrap();
     service.terminate();
+    assert_eq!(json(dir.path(), "longpolls pollcatch.jfr --json --label archive").len(), 1);
 
     let log = std::fs::read_to_string(dir.path().join("log")).unwrap();
     let is_whole =

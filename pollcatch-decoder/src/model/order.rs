@@ -94,11 +94,17 @@ pub fn lead(report: &Report, summary: &Summary) -> (Option<PlaceJson>, Vec<Strin
             let at_least = if cause.unfinished > 0 { "at least " } else { "" };
             let cost =
                 format!("It held a worker for {at_least}{} in {}", Nanos(cause.total_ns), counted(cause.count, "poll"));
-            (cause.to_place(), cause.heading(), cost + &delayed.unwrap_or_default(), cause.advice)
+            (cause.to_place(), cause.heading(), vec![cost + &delayed.unwrap_or_default()], cause.advice)
         }
         Some(&Item::Wait(index)) if report.waits[index].alarm => {
             let wait = &report.waits[index];
-            (wait.place.clone(), wait.place.to_string(), wait.headline.clone(), wait.advice)
+            let (total, most) = (Nanos(wait.total_ns), Nanos(wait.max_ns));
+            let time = wait.p50_ns.map(|_| format!("They took {total} in all, and up to {most}"));
+            // The advice may speak of the holder's await.
+            let holder = wait.details.iter().find_map(|detail| detail.strip_prefix("meanwhile"));
+            let holder = holder.map(|rest| format!("Meanwhile{rest}"));
+            let cost = [Some(wait.headline.clone()), time, holder].into_iter().flatten().collect();
+            (wait.place.clone(), wait.place.to_string(), cost, wait.advice)
         }
         Some(Item::Busy) => {
             let Some((busy, index)) = report.busy.as_ref().zip(busy_place(summary)) else { return (None, Vec::new()) };
@@ -106,11 +112,12 @@ pub fn lead(report: &Report, summary: &Summary) -> (Option<PlaceJson>, Vec<Strin
             (
                 place.to_place(),
                 place.heading(),
-                format!("Its short polls kept a worker from resting for {}", Nanos(place.total_ns)),
+                vec![format!("Its short polls kept a worker from resting for {}", Nanos(place.total_ns))],
                 busy.advice,
             )
         }
         _ => return (None, Vec::new()),
     };
-    (Some(place), vec![format!("Change first: {location}"), format!("{cost}."), fix.into()])
+    let cost = cost.into_iter().map(|sentence| format!("{sentence}."));
+    (Some(place), [format!("Change first: {location}")].into_iter().chain(cost).chain([fix.into()]).collect())
 }

@@ -196,7 +196,10 @@ fn verdict(reading: &Reading, summary: &Summary, total_ns: u64) -> Option<String
         (0, starved) => {
             format!("{} lacked a CPU, and no function is to blame.{excused}{partial}", counted(starved, "long poll"))
         }
-        (count, _) => {
+        (count, starved) => {
+            let all = count.saturating_add(starved);
+            let more = (starved > 0).then(|| format!(" Another {starved} only lacked a CPU, which makes {all}."));
+            let excused = more.unwrap_or_default() + &excused;
             let causes = counted(summary.causes.len() as u64, "cause");
             format!("{} took {}, with {causes}.{excused}{partial}", counted(count, "long poll"), Nanos(total_ns))
         }

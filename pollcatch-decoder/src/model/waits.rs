@@ -68,7 +68,7 @@ pub struct WaitJson {
     pub count: u64,
     pub total_ns: u64,
     pub max_ns: u64,
-    p50_ns: Option<u64>,
+    pub p50_ns: Option<u64>,
     p99_ns: Option<u64>,
     others: Vec<OtherJson>,
     /// False for a producer that is simply ahead of its reader.

@@ -17,9 +17,11 @@ fn tokio_path<'a>(frame: &'a Frame, module: &str) -> Option<&'a str> {
 }
 
 /// The frames inside the innermost task poll. Those outside it are the scheduler's, and whoever started that.
-pub(super) fn inside_poll(stack: &Stack) -> &[Arc<Frame>] {
+pub(crate) fn inside_poll(stack: &Stack) -> &[Arc<Frame>] {
     let starts_poll = |frame: &Arc<Frame>| {
-        tokio_path(frame, "task::").is_some_and(|rest| rest.starts_with("raw::poll") || rest.starts_with("harness::"))
+        // A `JoinHandle` calls into the harness too, of the task that it awaits.
+        let is_harness = |rest: &str| rest.starts_with("harness::") && !rest.contains("_read_output");
+        tokio_path(frame, "task::").is_some_and(|rest| rest.starts_with("raw::poll") || is_harness(rest))
             || frame.symbol.starts_with("pollcatch::tasks::stand_in::poll")
     };
     &stack[..*stack.memo().poll_depth.get_or_init(|| stack.iter().position(starts_poll).unwrap_or(stack.len()))]

@@ -10,6 +10,7 @@ mod image;
 mod names;
 mod owner;
 
+pub(crate) use culprit::inside_poll;
 pub use culprit::{Culprit, culprit, excuses, futex_kind, is_parked, is_stripped, passes_through};
 pub use debug_files::{DebugFiles, open_with_debug_file};
 pub use dwarf::Access;

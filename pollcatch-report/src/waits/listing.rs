@@ -13,6 +13,10 @@ use std::fmt;
 /// The most callers that are shown of an await.
 const MAX_CALLERS: usize = 6;
 
+/// How a row reads: by the program's own lines, or else by every name. A function that is compiled twice gives one row,
+/// and so do two like branches of a `select!`.
+type Reading = (Joins, &'static str, Result<(Place, Vec<Place>), Vec<(String, u32)>>);
+
 #[derive(Clone, Debug, Default)]
 pub struct ParkedAt {
     pub place: Place,
@@ -40,6 +44,12 @@ impl ParkedAt {
         callers.dedup();
         callers.retain(|caller| *caller != place);
         ParkedAt { place, stack: stack.clone(), callers, kind, joins, what, ..ParkedAt::default() }
+    }
+
+    fn reading(&self) -> Reading {
+        let names = || self.stack.iter().map(|frame| (frame.symbol_or_address().into_owned(), frame.line)).collect();
+        let lines = self.place.is_own.then(|| (self.place.clone(), self.callers.clone()));
+        (self.joins, self.what, lines.ok_or_else(names))
     }
 
     pub fn is_stuck(&self) -> bool {
@@ -72,47 +82,27 @@ pub struct Listing {
 
 impl Listing {
     pub fn new<'a>(snapshots: impl IntoIterator<Item = &'a Snapshot>, own: &[String]) -> Listing {
-        let (mut listing, mut rows) = (Listing::default(), HashMap::<(Stack, Joins), ParkedAt>::default());
+        let (mut listing, mut rows) = (Listing::default(), HashMap::<Reading, ParkedAt>::default());
         for snapshot in snapshots {
             listing.tasks = sum([listing.tasks, snapshot.tasks]);
             listing.notes.extend(snapshot.limits.iter().map(|limit| limit.explain().into()));
-            for parked in &snapshot.parked {
-                listing.parked = sum([listing.parked, parked.count]);
-                let mut awaits: Vec<_> = parked.live_awaits().collect();
-                awaits.dedup_by(|a, b| (&a.stack, a.joins) == (&b.stack, b.joins));
-                for at in awaits {
-                    let row = rows
-                        .entry((at.stack.clone(), at.joins))
-                        .or_insert_with(|| ParkedAt::new(&at.stack, at.joins, own));
-                    let (&Parked { count, woken, active, .. }, &Await { longest_ns, overdue, overdue_ns, .. }) =
-                        (parked, at);
-                    row.absorb(&ParkedAt {
-                        count,
-                        woken,
-                        active,
-                        longest_ns,
-                        overdue,
-                        overdue_ns,
-                        ..ParkedAt::default()
-                    });
+            for parked @ &Parked { count, woken, active, .. } in &snapshot.parked {
+                listing.parked = sum([listing.parked, count]);
+                let mut met = Vec::new();
+                for at @ &Await { longest_ns, overdue, overdue_ns, .. } in parked.live_awaits() {
+                    let blank = ParkedAt::new(&at.stack, at.joins, own);
+                    let reading = blank.reading();
+                    if !met.contains(&reading) {
+                        let more = ParkedAt { count, woken, active, longest_ns, overdue, overdue_ns, ..blank.clone() };
+                        rows.entry(reading.clone()).or_insert(blank).absorb(&more);
+                        met.push(reading);
+                    }
                 }
             }
         }
         listing.notes.sort();
         listing.notes.dedup();
-        // Stacks that differ only in their addresses, as when one function is compiled twice, read the same.
-        let mut merged: HashMap<_, ParkedAt> = HashMap::default();
-        for row in rows.into_values() {
-            let names: Vec<_> =
-                row.stack.iter().map(|frame| (frame.symbol_or_address().into_owned(), frame.line)).collect();
-            let key =
-                (row.joins, row.what, row.place.is_own.then(|| (row.place.clone(), row.callers.clone())).ok_or(names));
-            match merged.get_mut(&key) {
-                Some(known) => known.absorb(&row),
-                None => _ = merged.insert(key, row),
-            }
-        }
-        listing.rows = merged.into_values().collect();
+        listing.rows = rows.into_values().collect();
         listing.rows.sort_by_cached_key(|row| {
             (!row.is_stuck(), Reverse(row.count), !row.place.is_own, row.place.clone(), row.callers.clone(), row.what)
         });

@@ -89,7 +89,9 @@ impl Place {
             stack.iter().position(|frame| frame.symbol.contains("::") && is_outside(&path(frame)))
         };
         let plumbing = ["pollcatch", "core::", "std::", "alloc::", "tokio::", "futures"];
-        let index = culprit.or_else(|| outside(&plumbing)).or_else(|| outside(&plumbing[..4]));
+        // A task can be one of Tokio's own futures, such as a `Sleep`.
+        let spawned = || symbols::inside_poll(stack).iter().rposition(|frame| frame.symbol.ends_with("Future>::poll"));
+        let index = culprit.or_else(|| outside(&plumbing)).or_else(spawned).or_else(|| outside(&plumbing[..4]));
         let Some(frame) = index.map(|index| &stack[index]) else {
             let function = if stack.is_empty() { "(no stack)" } else { "(no function names)" };
             return (Place { function: function.into(), ..Place::default() }, None);

@@ -26,4 +26,6 @@ pub(crate) use records::Spares;
 #[cfg(feature = "tokio")]
 pub(crate) use root::Root;
 pub(crate) use snapshot::{Census, Group, Status, TaskState, awaits_of, woken};
-pub(crate) use wakers::{Polling, Tag, WAKES, cloned, dropped, is_watching, set_watching, woke};
+#[cfg(feature = "tokio")]
+pub(crate) use wakers::WAKES;
+pub(crate) use wakers::{Polling, Tag, cloned, dropped, is_watching, set_watching, woke};

@@ -106,10 +106,10 @@ pub(crate) fn sample_every(interval: Duration) {
     slots.all.iter().for_each(|slot| lock(&slot.owner).timer.iter().for_each(|timer| timer.set(interval)));
 }
 
-/// The threads that poll, and those that have exited since the last call.
-pub(crate) fn pollers() -> Vec<Poller> {
+/// The threads that poll, and those that have exited since the last call that had `forget`.
+pub(crate) fn pollers(forget: bool) -> Vec<Poller> {
     let mut slots = lock(&SLOTS);
-    let mut pollers = std::mem::take(&mut slots.departed);
+    let mut pollers = if forget { std::mem::take(&mut slots.departed) } else { slots.departed.clone() };
     pollers.extend(slots.all.iter().filter_map(|slot| slot.poller()));
     pollers
 }

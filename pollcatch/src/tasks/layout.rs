@@ -36,6 +36,7 @@ const MAX_SCHEDULER_LEN: u64 = 64;
 const MAX_ALIGNMENT: u64 = 1 << 16;
 const MAX_TASK_LEN: u64 = 1 << 31;
 /// A task is aligned to this.
+#[cfg(feature = "tokio")]
 pub(super) const TASK_ALIGNMENT: u64 = 128;
 
 /// Whether these words have the shape of a table: addresses of code, then three offsets that fit a task.

@@ -107,7 +107,7 @@ impl Reader {
         self.stack.resize((len + call.sp - base) as usize, 0);
         let copied = os::read(base, &mut self.stack);
         self.stack.truncate(copied);
-        let wait = call.wait(targets);
+        let wait = call.wait(thread, targets);
         (self.state(thread)? == State::Blocked(Some(*call)) && cpu_time(thread)? == cpu).then_some(())?;
         let registers = Registers { pc: call.pc, sp: call.sp, fp: None, lr: None };
         let trace = (copied > 0)

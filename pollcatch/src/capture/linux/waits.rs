@@ -106,6 +106,12 @@ fn describe(fd: i32) -> (WaitKind, Option<String>) {
     }
 }
 
+/// It asks where the kernel sleeps, since asking about the path could block us as it has that thread.
+fn is_opening_fifo(thread: u32) -> bool {
+    let place = std::fs::read_to_string(format!("/proc/self/task/{thread}/wchan")).unwrap_or_default();
+    ["wait_for_partner", "fifo_open", "pipe_wait"].contains(&&*place)
+}
+
 /// Whether the process has an epoll instance. A runtime makes its own early, so only the first descriptors are tried.
 pub(crate) fn has_epoll() -> bool {
     const TRIED: i32 = 128;
@@ -116,7 +122,7 @@ pub(crate) fn has_epoll() -> bool {
 }
 
 impl Call {
-    pub(super) fn wait(&self, targets: bool) -> Wait {
+    pub(super) fn wait(&self, thread: u32, targets: bool) -> Wait {
         let [first, second, third, ..] = self.arguments;
         let bytes_at = |address: u64, len: u64| {
             let mut bytes = vec![0; len as usize];
@@ -135,7 +141,8 @@ impl Call {
             Subject::PollList => on_descriptor(read_array(first).filter(|_| second > 0).map(i32::from_ne_bytes)),
             Subject::SelectSets => on_descriptor(lowest_bit(second).or_else(|| lowest_bit(third))),
             Subject::Path(index) => {
-                (WaitKind::File, targets.then(|| c_string(&bytes_at(self.arguments[index], 512))).flatten())
+                let kind = if is_opening_fifo(thread) { WaitKind::Pipe } else { WaitKind::File };
+                (kind, targets.then(|| c_string(&bytes_at(self.arguments[index], 512))).flatten())
             }
             Subject::Connect => (WaitKind::Socket, peer(&bytes_at(second, third.min(128)))),
         };

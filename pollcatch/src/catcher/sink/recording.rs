@@ -328,7 +328,7 @@ impl Writer {
     fn log_coverage(&mut self) {
         let polls = slots::poll_counts().total();
         if std::mem::replace(&mut self.polls_logged, polls) != polls {
-            let coverage = self.coverage(false).0.encode();
+            let coverage = self.coverage(&slots::pollers(false), false).0.encode();
             self.journal.log(LoggedKind::Coverage, os::unix_ns(), &coverage);
         }
     }
@@ -395,23 +395,22 @@ impl Writer {
 
     fn emit_coverage(&mut self, is_last: bool) -> Totals {
         std::mem::take(&mut self.fresh_names).iter().for_each(|names| _ = self.keys[1].emit(names));
-        let ((labels, has_more), threads) = (labels::all(), slots::pollers());
+        let ((labels, has_more), pollers) = (labels::all(), slots::pollers(true));
         let more =
-            (has_more || threads.len() >= MAX_DEPARTED || self.seen.len() >= 4 * MAX_DEPARTED).then_some(Seen::More);
-        let threads = threads.iter().map(|poller| Seen::Thread(poller.thread.id.into(), poller.thread.name()));
+            (has_more || pollers.len() >= MAX_DEPARTED || self.seen.len() >= 4 * MAX_DEPARTED).then_some(Seen::More);
+        let threads = pollers.iter().map(|poller| Seen::Thread(poller.thread.id.into(), poller.thread.name()));
         let threads = threads.take(if self.seen.len() < 4 * MAX_DEPARTED { usize::MAX } else { 0 });
         let all =
             labels.filter(|label| !label.is_empty()).map(|label| Seen::Label(label.into())).chain(threads).chain(more);
         let new: Vec<Seen> = all.filter(|seen| self.seen.insert(seen.clone())).collect();
         Seen::encode(&new).iter().for_each(|seen| _ = self.keys[4].emit(seen));
-        let (coverage, totals) = self.coverage(is_last);
+        let (coverage, totals) = self.coverage(&pollers, is_last);
         let _ = self.keys[2].emit(&coverage.encode());
         totals
     }
 
     /// What has been seen since the last flush, and the totals that it leads to.
-    fn coverage(&self, is_last: bool) -> (CoverageV3, Totals) {
-        let threads = slots::pollers();
+    fn coverage(&self, threads: &[slots::Poller], is_last: bool) -> (CoverageV3, Totals) {
         let untimed = threads.iter().filter(|poller| poller.has_untimed_root).map(|poller| poller.thread.name());
         let untimed: BTreeSet<String> = untimed.collect();
         let runtimes = threads.iter().map(|poller| poller.runtime).filter(|runtime| runtime.number != 0);
