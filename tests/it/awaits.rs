@@ -55,7 +55,7 @@ async fn chores(helpers: Vec<mpsc::Sender<Errand>>, lock: Arc<tokio::sync::Mutex
             3 => _ = (0..4).map(|_| next()).collect::<FuturesUnordered<_>>().count().await,
             4 => _ = Some(next().shared()).map(|shared| future::join(shared.clone(), shared)).unwrap().await,
             5 => _ = (lock.lock().await, next().await),
-            _ if seed % 5 == 0 => std::panic::resume_unwind(Box::new(())),
+            _ if seed.is_multiple_of(5) => std::panic::resume_unwind(Box::new(())),
             _ => tokio::task::yield_now().await,
         }
     }

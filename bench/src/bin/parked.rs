@@ -40,7 +40,7 @@ fn contend(name: &str) -> Result<()> {
         print!(" {}", (resident_bytes()? - before) / TASKS);
         if generation == 2 {
             let (gap, start) = (runtime.spawn(longest_gap(ms(2000))), Instant::now());
-            let parked = catcher.as_ref().map_or(0, |_| pollcatch::tasks().parked());
+            let parked = catcher.as_ref().and_then(|_| pollcatch::tasks().parked()).unwrap_or(0);
             println!("; listed {parked} in {:.1?}; longest gap {:.1?}", start.elapsed(), runtime.block_on(gap)?);
         }
         gate.close();

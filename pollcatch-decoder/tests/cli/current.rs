@@ -1,4 +1,4 @@
-//! The kept recording of the current format, in each output.
+//! The kept recordings that have lines, in each output.
 
 use crate::support::*;
 use prost::encoding::{WireType, decode_key, decode_varint};
@@ -25,6 +25,24 @@ fn it_opens_whole_with_lines_waits_and_its_process() {
     run(&["report", V3])
         .says(0, &["Stuck when the recording ended", "waited in a sleep", "fix: Use `tokio::time::sleep"]);
     run(&["events", V3, "--summary"]).says(0, &["app.Request"]);
+}
+
+#[test]
+fn the_one_with_awaits_and_journals_opens_whole() {
+    let report = &run(&["report", V4, "--json"]).json()[0];
+    assert_eq!((&report["long_polls"], &report["warnings"]), (&10.into(), &serde_json::json!([])));
+    let [computes, killed] = [0, 1].map(|rank| &report["causes"][rank]);
+    assert_eq!(computes["victims"]["tasks"], 30);
+    // This one is only in its process's journal.
+    assert_eq!((&killed["total_ns"], &killed["line"]), (&950_341_664.into(), &9.into()));
+    let waits = report["waits"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|wait| (wait["finding"].as_str().unwrap(), wait["line"].as_u64().unwrap()));
+    assert_eq!(Vec::from_iter(waits), [("stuck", 12), ("stuck", 32), ("stuck", 26), ("stuck", 38), ("queue", 115)]);
+    run(&["tasks", V4]).says(0, &["20 tasks at cases::scenes::waits::admit  src/scenes/waits.rs:41"]);
+    run(&["futures", V4]).says(0, &["config: 3 completed, 1 cancelled"]);
 }
 
 #[test]

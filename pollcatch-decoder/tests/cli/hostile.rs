@@ -30,7 +30,8 @@ fn names_stay_text_in_every_output() {
 #[test]
 fn cut_and_mutated_recordings_never_panic_or_hang() {
     let mut random = fastrand::Rng::with_seed(0x5eed);
-    let original = [read(V3), read(V2), read(V1)].concat();
+    let mut original = [read(V3), read(V2), read(V1)].concat();
+    std::io::copy(&mut flate2::read::GzDecoder::new(&read(V4)[..]), &mut original).unwrap();
     let whole = read_everything(&original);
     let mut still_read = 0;
     for round in 0..1500 {

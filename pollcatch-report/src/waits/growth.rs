@@ -7,6 +7,8 @@ const LEAST_GROWTH: u64 = 100;
 /// Growth must be seen in each of this many parts of a time that is at least this long.
 const PARTS: i64 = 5;
 const SHORTEST_NS: i64 = 1_000_000_000;
+/// The peak may be this long before the end, since `main` wakes and ends some tasks as it drops its senders.
+const PARTING_NS: i64 = 900_000_000;
 /// Each part must have at least one in this of an even share of the growth.
 const EVENNESS: u64 = 5;
 /// A count that has grown by less than half must never have fallen, in this many snapshots. A crowd wanders.
@@ -37,10 +39,11 @@ impl History {
 
     /// `None` unless it was still growing at `end`, over the whole of its history or the last half or quarter.
     pub(super) fn growth(&self, end: i64) -> Option<Growth> {
-        let (&(first, _), &(_, to)) = (self.0.first()?, self.0.last().filter(|&&(at, _)| at == end)?);
+        let (&(first, _), &(_, last)) = (self.0.first()?, self.0.last().filter(|&&(at, _)| at == end)?);
+        let is_at_end = |&&(at, count): &&(i64, u64)| end.saturating_sub(at) < PARTING_NS && last >= count / 2;
+        let &(end, to) = self.0.iter().max_by_key(|&&(_, count)| count).filter(is_at_end)?;
         let count_at =
             |time: i64| self.0[..self.0.partition_point(|&(at, _)| at <= time)].last().map_or(0, |&(_, count)| count);
-        self.0.iter().all(|&(_, count)| count <= to).then_some(())?;
         [1, 2, 4].into_iter().map(|part| end.saturating_sub(first) / part).filter(|&span| span >= SHORTEST_NS).find_map(
             |span| {
                 let counts: Vec<u64> = (0..=PARTS).rev().map(|part| count_at(end - span / PARTS * part)).collect();
@@ -48,8 +51,8 @@ impl History {
                 let is_even = counts
                     .windows(2)
                     .all(|pair| pair[1].saturating_sub(pair[0]) >= (grown / PARTS as u64 / EVENNESS).max(1));
-                let points = &self.0[self.0.partition_point(|&(at, _)| at < end - span)..];
-                let is_steady = points.len() >= STEADY_POINTS && points.is_sorted_by_key(|&(_, count)| count);
+                let points: Vec<_> = self.0.iter().filter(|(at, _)| (end - span..=end).contains(at)).collect();
+                let is_steady = points.len() >= STEADY_POINTS && points.is_sorted_by_key(|&&(_, count)| count);
                 (grown >= LEAST_GROWTH && is_even && (grown >= from / 2 || is_steady)).then_some(Growth {
                     from,
                     to,
@@ -76,6 +79,9 @@ mod tests {
         assert!(grows((0..8).map(|second| 3000 * second)));
         assert!(grows((0..3600).map(|second| 1_000_000 + second)));
         assert!(grows((0..1000u64).map(|second| 50 + 10 * second.saturating_sub(600))));
+        let mut parted = History((0..10).map(|step| (step * 250_000_000, 1000 * step as u64)).collect());
+        parted.add(2_500_000_000, 8000);
+        assert_eq!(parted.growth(2_500_000_000).map(|growth| growth.to), Some(9000));
     }
 
     #[test]

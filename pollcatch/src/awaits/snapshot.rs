@@ -113,6 +113,9 @@ impl Census {
                 return;
             }
             tasks += 1;
+            // Its state was read a moment ago, with a whole batch.
+            let is_woken = status == Status::Parked && record.woken_at.get() != Ticks::ZERO;
+            let status = if is_woken { Status::Woken } else { status };
             let marks = marks_of(record).filter(|(mark, _)| status == Status::Woken || mark.is_waiting());
             let mut key = ([None; BRANCHES], marks.clone().next().is_none().then_some(function));
             key.0

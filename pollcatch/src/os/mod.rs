@@ -20,6 +20,7 @@ pub(crate) struct Usage {
 }
 
 /// `None` unless all of it is mapped.
+#[cfg(has_tables)]
 pub(crate) fn read_array<const N: usize>(address: u64) -> Option<[u8; N]> {
     let mut bytes = [0; N];
     (read(address, &mut bytes) == N).then_some(bytes)

@@ -41,7 +41,3 @@ pub(crate) fn at_exit(_: extern "C" fn()) {}
 pub(crate) fn futex_wait(_: &AtomicU32, _: u32, _: Option<std::time::Duration>) {}
 
 pub(crate) fn futex_wake(_: &AtomicU32) {}
-
-pub(crate) fn read(_: u64, _: &mut [u8]) -> usize {
-    0
-}

@@ -46,7 +46,7 @@ pub(crate) fn write(offset: u64, bytes: &[u8]) -> bool {
         *libc::__errno_location() = errno;
         copied
     };
-    address != 0 && offset.saturating_add(bytes.len() as u64) <= WINDOW_LEN && copy() == bytes.len() as _
+    address != 0 && offset.saturating_add(bytes.len() as u64) <= WINDOW_LEN && copy() == bytes.len() as libc::c_long
 }
 
 #[cfg(not(target_os = "linux"))]

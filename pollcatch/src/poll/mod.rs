@@ -20,7 +20,9 @@ pub(crate) use hooks::before_hook;
 pub use hooks::{after_poll_hook, before_poll_hook};
 pub(crate) use local::{ignore_this_thread, own_slot};
 pub(crate) use settings::SETTINGS;
-pub(crate) use slot::{CpuMark, Facts, Job, Kind, Runtime, Slot, Task};
+#[cfg(any(has_tables, all(tokio_unstable, feature = "tokio")))]
+pub(crate) use slot::Task;
+pub(crate) use slot::{CpuMark, Facts, Job, Kind, Runtime, Slot};
 #[cfg(has_tables)]
 pub(crate) use task::{run_job, run_task};
 pub(crate) use wrapped::Wrapped;

@@ -52,7 +52,7 @@ pub(super) fn is_table(word: impl Fn(usize) -> u64, is_code: impl Fn(u64) -> boo
     let (trailer, id) = (word(TRAILER_OFFSET), word(ID_OFFSET));
     (scheduler..=scheduler + MAX_SCHEDULER_LEN).contains(&id)
         && (id + 16..MAX_TASK_LEN).contains(&trailer)
-        && (scheduler | trailer | id) % 8 == 0
+        && (scheduler | trailer | id).is_multiple_of(8)
         && (0..FUNCTIONS).all(|index| is_code(word(index)))
 }
 
@@ -80,7 +80,8 @@ impl Header {
 ///
 /// That job's closure holds only an `Arc` of the worker: two counts, then three words, of which one is the scheduler.
 pub(crate) fn is_worker_of(key: u64, scheduler: u64) -> bool {
-    let fields = (key != 0 && key % 8 == 0).then(|| crate::os::read_array::<24>(key.wrapping_add(16))).flatten();
+    let fields =
+        (key != 0 && key.is_multiple_of(8)).then(|| crate::os::read_array::<24>(key.wrapping_add(16))).flatten();
     fields.is_some_and(|fields| fields.as_chunks().0.contains(&scheduler.to_ne_bytes()))
 }
 

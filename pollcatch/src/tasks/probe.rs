@@ -104,8 +104,11 @@ impl Prober {
         let len = future.wrapping_sub(header.address());
         let is_header = waker.data().cast() == header.0.as_ptr().cast_const() && header.address() % TASK_ALIGNMENT == 0;
         ensure(is_header && (OWNER + 8..NEAR).contains(&len), "the header's address")?;
-        // SAFETY: the handle keeps the task alive, and the word lies between its start and its future.
-        let word = |offset: u64| if offset % 8 == 0 && offset < len { unsafe { header.word(offset) } } else { 0 };
+        let word = |offset: u64| match offset.is_multiple_of(8) && offset < len {
+            // SAFETY: the handle keeps the task alive, and the word lies between its start and its future.
+            true => unsafe { header.word(offset) },
+            false => 0,
+        };
         let (table, state) = (word(TABLE), || word(STATE) & (RUNNING | COMPLETE | NOTIFIED));
         ensure(tables.contains(&table), "the shape of a table")?;
         let words = TABLE_LEN + usize::from(cfg!(tokio_unstable));

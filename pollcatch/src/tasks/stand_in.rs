@@ -66,9 +66,11 @@ pub(super) unsafe fn remember(tables: &[u64], has_locations: bool) {
             id_offset: entry(ID_OFFSET) as u32,
             scheduler_offset: entry(SCHEDULER_OFFSET) as u32,
             // Another copy of Tokio may be too old to have them. The location follows the id.
-            location_offset: (has_locations && entry(LOCATION_OFFSET) == entry(ID_OFFSET) + 8)
-                .then(|| entry(LOCATION_OFFSET) as u32)
-                .unwrap_or(0),
+            location_offset: if has_locations && entry(LOCATION_OFFSET) == entry(ID_OFFSET) + 8 {
+                entry(LOCATION_OFFSET) as u32
+            } else {
+                0
+            },
             len: entry(TRAILER_OFFSET) as u32,
         }
     };
