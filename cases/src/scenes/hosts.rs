@@ -13,6 +13,19 @@ async fn block_once(millis: u64) {
     tokio::spawn(async move { upgrade_schema(millis) }).await.unwrap();
 }
 
+/// A thread that is woken then takes the core from its waker.
+fn share_one_core() {
+    // SAFETY: a zeroed set is valid, and each call gets its size.
+    unsafe {
+        let mut set: libc::cpu_set_t = std::mem::zeroed();
+        libc::CPU_SET(libc::sched_getcpu() as usize, &mut set);
+        for thread in fs::read_dir("/proc/self/task").unwrap() {
+            let id = thread.unwrap().file_name().to_str().unwrap().parse().unwrap();
+            libc::sched_setaffinity(id, size_of_val(&set), &set);
+        }
+    }
+}
+
 #[crate::entry(worker_threads = 2)]
 pub async fn dies() {
     // Reading lines for the first time can take a busy machine longer than any one poll.
@@ -23,6 +36,9 @@ pub async fn dies() {
         }
     }
     tokio::time::sleep(ms(1200)).await;
+    if variant() == "kill" {
+        share_one_core();
+    }
     // Too short to count as stuck.
     block_once(950).await;
     die();

@@ -78,6 +78,12 @@ impl TaskKey {
         let entry = RECORD_IDS.get(self, false).filter(|entry| entry.load(Acquire) != 0);
         entry.inspect(|entry| Record::give_back(entry.swap(0, AcqRel)));
     }
+
+    /// When its last poll began, if it has a record.
+    #[inline(always)]
+    pub(crate) fn polled_at(self) -> Option<crate::clock::Ticks> {
+        self.find().map(|(_, record)| record.polled_at.get())
+    }
 }
 
 #[cold]

@@ -1,6 +1,6 @@
 //! The queue of the long polls that have ended, from their threads to the watchdog.
 
-use super::slot::{CpuMark, Facts};
+use super::slot::{CpuMark, Facts, Slot};
 use crate::clock::{Rate, Ticks};
 use crate::os::{self, Thread, window};
 use crossbeam_queue::ArrayQueue;
@@ -30,20 +30,32 @@ pub(crate) fn set_ring(offset: Option<u64>) {
     RING[0].store(offset.unwrap_or(0), Relaxed);
 }
 
-impl Ended {
-    /// Puts it in the file at once, in case the process dies before our threads have dealt with it.
-    pub(super) fn journal(&self) {
-        let (ring @ 1.., rate) = (RING[0].load(Relaxed), Rate::get()) else { return };
-        let entry = EndedPoll {
-            thread_id: self.thread.id,
-            start: self.start.0,
-            end_unix_ns: os::unix_ns(),
-            duration_ns: rate.nanos(self.end - self.start),
-            excused_ns: rate.nanos(self.facts.allowed),
-            task_id: self.facts.task.id,
-        };
-        let place = RING[1].fetch_add(1, Relaxed) % EndedPoll::IN_RING as u64;
-        window::write(ring + place * EndedPoll::LEN as u64, &entry.encode());
+/// Puts a long poll in the file at once, in case the process dies before our threads have dealt with it.
+pub(super) fn journal(slot: &Slot, start: Ticks, end: Ticks) {
+    let (ring @ 1.., rate) = (RING[0].load(Relaxed), Rate::get()) else { return };
+    let facts = slot.facts(start, end);
+    let entry = EndedPoll {
+        thread_id: slot.thread_id.load(Relaxed),
+        start: start.0,
+        end_unix_ns: os::unix_ns(),
+        duration_ns: rate.nanos(end - start),
+        excused_ns: rate.nanos(facts.allowed),
+        task_id: facts.task.id,
+    };
+    let place = RING[1].fetch_add(1, Relaxed) % EndedPoll::IN_RING as u64;
+    window::write(ring + place * EndedPoll::LEN as u64, &entry.encode());
+}
+
+/// The same for another thread's poll, which began then and has completed its task.
+///
+/// Tokio wakes a `JoinHandle` before that poll returns, so whoever awaits it can end the process first.
+#[cfg(has_tables)]
+#[cold]
+pub(crate) fn journal_completed(start: Ticks) {
+    let end = crate::clock::now();
+    if end - start >= super::SETTINGS.threshold.get() && super::SETTINGS.is_catching() && super::local::is_ready() {
+        let polling = super::slots::all().into_iter().filter(|slot| slot.start.get() == start);
+        polling.for_each(|slot| journal(slot, start, end));
     }
 }
 

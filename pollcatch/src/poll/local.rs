@@ -207,6 +207,7 @@ impl Local {
     #[cold]
     fn report(&self, slot: &Slot, end: Ticks, own_label: &'static str) {
         let Some(queue) = ENDED.get().filter(|_| !is_forked_child()) else { return };
+        super::ended::journal(slot, self.start.get(), end);
         let (start, labels, usage) = (self.start.get(), self.note(|notes| notes.labels), os::own_usage());
         let majority = labels.iter().find(|&&(_, ticks)| ticks > (end - start) / 2);
         let longest = labels.iter().max_by_key(|&&(_, ticks)| ticks).filter(|_| own_label.is_empty());
@@ -221,7 +222,6 @@ impl Local {
             slept: self.meter.has_slept(usage),
         };
         SETTINGS.last_long_end.set(end);
-        ended.journal();
         if queue.push(ended).is_err() {
             count_dropped(end - start);
         }

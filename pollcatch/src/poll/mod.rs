@@ -14,6 +14,8 @@ pub(crate) mod slots;
 mod task;
 mod wrapped;
 
+#[cfg(has_tables)]
+pub(crate) use ended::journal_completed;
 pub(crate) use ended::{ENDED, Ended, count_dropped, dropped, set_ring};
 #[cfg(all(tokio_unstable, feature = "tokio"))]
 pub(crate) use hooks::before_hook;

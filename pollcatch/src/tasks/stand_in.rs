@@ -184,6 +184,9 @@ unsafe fn try_read_output(task: Header, output: *mut (), waker: &Waker) {
     unsafe {
         let original = original(task);
         let job = (task.word(OWNER) == 0).then(|| (original.key(task), task.word(STATE) & (RUNNING | COMPLETE) != 0));
+        // A task's record is freed as soon as the poll that completed it returns.
+        let completed = original.key(task).filter(|_| job.is_none() && task.word(STATE) & COMPLETE != 0);
+        completed.and_then(TaskKey::polled_at).into_iter().for_each(poll::journal_completed);
         awaits::joining(job, || (original.try_read_output)(task, output, waker));
     }
 }

@@ -30,12 +30,6 @@ function meter(share) {
   return bar;
 }
 
-/** @type {(ns: number) => string} */
-function duration(ns) {
-  const [size, unit] = [[1e9, "s"], [1e6, "ms"], [1e3, "µs"]].find(([size]) => ns >= size) ?? [1, "ns"];
-  return `${(ns / size).toFixed(ns / size >= 100 ? 0 : ns / size >= 10 ? 1 : 2)} ${unit}`;
-}
-
 /** @type {(findings: {alerts: string[], warnings?: string[], header: string[], verdict: ?string}) => void} */
 function showVerdict({ alerts, warnings = [], header, verdict }) {
   byId("alerts").append(...paragraphs([...new Set([...alerts, ...warnings])]));

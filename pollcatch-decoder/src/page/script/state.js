@@ -27,6 +27,12 @@ const colour = (rank) => (rank === null ? "#8b93a1" : `hsl(${(18 + rank * 137.5)
 /** @type {(ms: number) => string} */
 const utc = (ms) => new Date(originMs + ms).toISOString().replace("T", " ").slice(0, -1);
 
+/** @type {(ns: number) => string} */
+function duration(ns) {
+  const [size, unit] = [[1e9, "s"], [1e6, "ms"], [1e3, "µs"]].find(([size]) => ns >= size) ?? [1, "ns"];
+  return `${(ns / size).toFixed(ns / size >= 100 ? 0 : ns / size >= 10 ? 1 : 2)} ${unit}`;
+}
+
 /** @type {(change: Partial<typeof state>) => void} */
 function select(change) {
   const before = { ...state };
