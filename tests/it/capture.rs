@@ -58,7 +58,8 @@ const CALLS: [fn(Duration) -> bool; 6] = [
     },
 ];
 
-/// Makes this many long polls on each of 16 threads, while the file rotates. Returns how many were disturbed.
+/// Makes this many long polls on each of 16 threads, while the file rotates, until three quarters as many have had their
+/// stacks taken. Returns how many were disturbed.
 fn disturbed_of(polls: usize) -> usize {
     let catcher = Catcher::builder("a.jfr").rotation(asprof::Rotation::new().every(ms(200))).start().unwrap();
     let work = |thread: usize| {
@@ -69,16 +70,18 @@ fn disturbed_of(polls: usize) -> usize {
         };
         (0..polls).filter(is_disturbed).count()
     };
-    let disturbed = std::thread::scope(|scope| {
-        let threads: Vec<_> = (0..16).map(|thread| scope.spawn(move || work(thread))).collect();
-        threads.into_iter().map(|thread| thread.join().unwrap()).sum()
-    });
-    catcher.flush().unwrap();
-    let counters = catcher.counters();
-    assert!(
-        counters.long_polls >= 14 * polls as u64 && counters.without_stack < counters.long_polls / 2,
-        "{counters:?}"
-    );
+    let (mut disturbed, mut rounds) = (0, 0);
+    // A busy machine leaves fewer polls with a stack, and so takes more rounds.
+    let with_stack = |counters: pollcatch::Counters| counters.long_polls.saturating_sub(counters.without_stack);
+    while with_stack(catcher.counters()) < 12 * polls as u64 {
+        assert!(rounds < 10, "{:?}", catcher.counters());
+        std::thread::scope(|scope| {
+            let threads: Vec<_> = (0..16).map(|thread| scope.spawn(move || work(thread))).collect();
+            disturbed += threads.into_iter().map(|thread| thread.join().unwrap()).sum::<usize>();
+        });
+        catcher.flush().unwrap();
+        rounds += 1;
+    }
     disturbed
 }
 

@@ -288,7 +288,9 @@ fn back_to_back_short_polls_are_a_busy_runtime_and_blame_no_function() {
                 (std::env::var("FLAVOUR").unwrap(), std::env::var("TASKS").unwrap().parse::<u32>().unwrap());
             let task = move || async move {
                 for _ in 0..4000 / tasks {
+                    note_short_poll();
                     planted_spin(Duration::from_micros(200));
+                    note_short_poll();
                     yield_now().await;
                 }
             };
@@ -347,6 +349,7 @@ fn ten_million_short_polls_blame_no_function() {
             let runtime = runtime(1);
             let task = || async {
                 for _ in 0..100_000 {
+                    note_short_poll();
                     yield_now().await;
                 }
             };

@@ -57,10 +57,19 @@ fn nest(local: &Local, kind: Kind, frame: usize, task: Task) {
     if depth.max(siblings) < UNPAIRED_LIMIT && !(is_beside && kind == Kind::Task) {
         return local.depth.set(depth + 1);
     }
+    drop_unpaired();
+    local.enter(kind, frame, || task);
+}
+
+/// Forgets the open poll, whose after hook is never coming.
+#[cold]
+pub(crate) fn drop_unpaired() {
     warn_once!(
         "a poll began but never ended, and was dropped. A Tokio builder keeps one callback for each hook: if you set \
          `on_after_task_poll`, call `pollcatch::after_poll_hook` in it"
     );
-    local.watched.take().inspect(|slot| slot.start.set(Ticks::ZERO));
-    local.enter(kind, frame, || task);
+    with_local(|local| {
+        local.depth.set(0);
+        local.watched.take().inspect(|slot| slot.start.set(Ticks::ZERO));
+    });
 }

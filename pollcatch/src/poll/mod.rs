@@ -17,9 +17,9 @@ mod wrapped;
 #[cfg(has_tables)]
 pub(crate) use ended::journal_completed;
 pub(crate) use ended::{ENDED, Ended, count_dropped, dropped, set_ring};
-#[cfg(all(tokio_unstable, feature = "tokio"))]
-pub(crate) use hooks::before_hook;
 pub use hooks::{after_poll_hook, before_poll_hook};
+#[cfg(all(tokio_unstable, feature = "tokio"))]
+pub(crate) use hooks::{before_hook, drop_unpaired};
 pub(crate) use local::{ignore_this_thread, own_slot};
 pub(crate) use settings::SETTINGS;
 #[cfg(any(has_tables, all(tokio_unstable, feature = "tokio")))]

@@ -24,7 +24,7 @@ use tokio::task::JoinHandle;
 pub fn instrument(builder: &mut Builder) {
     #[cfg(tokio_unstable)]
     {
-        use crate::poll::{SETTINGS, Task, after_poll_hook, before_hook};
+        use crate::poll::{SETTINGS, Task, after_poll_hook, before_hook, drop_unpaired};
         let is_needed = || !SETTINGS.is_catching() || !matches!(super::STANDING.get(), Some(Ok(())));
         if !is_needed() {
             return;
@@ -43,6 +43,10 @@ pub fn instrument(builder: &mut Builder) {
                 after_poll_hook();
             }
         });
+        // The builder has no getters, but its debug text says which hooks are set.
+        if !format!("{builder:?}").contains("before_park: Some(") {
+            builder.on_thread_park(|| _ = (OPEN.take() > 0).then(drop_unpaired));
+        }
     }
 }
 
