@@ -4,6 +4,7 @@ use crate::descriptors::{identity, raised};
 use crate::imports::Object;
 use crate::locks::FORKED;
 use crate::signals::without_signals;
+use std::cell::Cell;
 use std::ffi::{c_char, c_int, c_void};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64};
@@ -14,6 +15,11 @@ static FAILED_WRITES: AtomicU64 = AtomicU64::new(0);
 static OPENED: [(AtomicI32, AtomicU64); 8] = [const { (AtomicI32::new(0), AtomicU64::new(0)) }; 8];
 /// Whether the program has ever closed one of those.
 static WAS_ROBBED: AtomicBool = AtomicBool::new(false);
+
+thread_local! {
+    /// The file that the library is reading on this thread. It closes each before it goes on.
+    static READING: Cell<c_int> = const { Cell::new(-1) };
+}
 
 /// How many of the library's writes to a file have failed or fallen short. The library itself ignores that.
 pub fn failed_writes() -> u64 {
@@ -37,16 +43,26 @@ fn is_stolen(fd: c_int) -> bool {
 
 /// On both architectures, a function of fixed arguments can stand in for one with a list of integers.
 unsafe extern "C" fn open(path: *const c_char, flags: c_int, mode: libc::c_uint) -> c_int {
-    // SAFETY: the caller keeps to `open`'s terms, and the first descriptor is still ours when it is closed.
+    // SAFETY: the caller keeps to `open`'s terms, and each descriptor is still ours when it is closed.
     unsafe {
         let mut fd = libc::open(path, flags | libc::O_CLOEXEC, mode);
-        if fd < 0 || flags & libc::O_ACCMODE == libc::O_RDONLY {
-            opened(fd).inspect(|(stale, _)| stale.store(0, Release));
+        let is_for_reading = flags & libc::O_ACCMODE == libc::O_RDONLY;
+        (!is_for_reading)
+            .then(|| raised(fd))
+            .flatten()
+            .inspect(|&high| _ = libc::close(std::mem::replace(&mut fd, high)));
+        // The library may still hold this number for a file that the program has closed, and would confuse the two.
+        while opened(fd).is_some() {
+            disown(fd);
+            let next = libc::fcntl(fd, libc::F_DUPFD_CLOEXEC, fd + 1);
+            libc::close(std::mem::replace(&mut fd, next));
+        }
+        if fd < 0 || is_for_reading {
+            READING.set(fd);
             return fd;
         }
-        raised(fd).inspect(|&high| _ = libc::close(std::mem::replace(&mut fd, high)));
         // Only commands open files for writing, and those run one at a time.
-        if let Some((number, known)) = opened(fd).or_else(|| OPENED.iter().find(|(free, _)| free.load(Acquire) == 0)) {
+        if let Some((number, known)) = OPENED.iter().find(|(free, _)| free.load(Acquire) == 0) {
             known.store(identity(fd).unwrap_or(0), Relaxed);
             number.store(fd, Release);
         }
@@ -72,7 +88,7 @@ unsafe extern "C" fn close(fd: c_int) -> c_int {
     OPENED.iter().for_each(|(number, _)| _ = is_stolen(number.load(Acquire)));
     let is_its_own = match opened(fd) {
         Some((number, _)) => (!is_stolen(fd), number.store(0, Release)).0,
-        None => !WAS_ROBBED.load(Relaxed) || is_perf_event(fd) || is_from_proc(fd),
+        None => READING.replace(-1) == fd || !WAS_ROBBED.load(Relaxed) || is_perf_event(fd) || is_from_proc(fd),
     };
     // SAFETY: the descriptor is the library's to close.
     if is_its_own { unsafe { libc::close(fd) } } else { 0 }

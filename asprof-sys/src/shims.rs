@@ -1,12 +1,13 @@
 //! Stand-ins for the C functions through which the library would touch its host.
 
+use crate::descriptors::identity;
 use crate::imports::Object;
 use crate::locks::FORKED;
 use std::cell::Cell;
 use std::ffi::{c_char, c_int, c_void};
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 /// The C library's `strtok` keeps one position for the whole process.
 unsafe extern "C" fn strtok(text: *mut c_char, separators: *const c_char) -> *mut c_char {
@@ -66,7 +67,8 @@ pub fn set_events_only(is_so: bool) {
 
 fn tell_hook() {
     let [real, hook] = DLOPENS.each_ref().map(|function| function.load(Acquire));
-    if hook != 0 && hook != real {
+    // In a forked child the hook's lock may be held for good, and during exit its tables are freed.
+    if hook != 0 && hook != real && crate::locks::closed().is_none() {
         // SAFETY: the hook has this type. Opening the C library again only makes it read the symbols of whatever is new.
         unsafe {
             std::mem::transmute::<usize, Dlopen>(hook)(c"libc.so.6".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD)
@@ -87,12 +89,17 @@ unsafe extern "C" fn dlopen(name: *const c_char, flags: c_int) -> *mut c_void {
     handle
 }
 
+/// The identity of stderr's file, when the library was loaded.
+static STDERR: AtomicU64 = AtomicU64::new(0);
+
 /// Says once that the child of a fork records nothing. It makes only calls that are safe after a fork.
 pub(crate) fn warn_of_daemon() {
     static WARNED: AtomicBool = AtomicBool::new(false);
     const MESSAGE: &str = "asprof: the program is becoming a daemon, and nothing is recorded after a fork; \
                            start the recording after it\n";
-    if crate::RECORDING.load(Relaxed) && !WARNED.swap(true, Relaxed) {
+    // A daemon may have opened a file of its own in stderr's place.
+    let is_stderr = identity(libc::STDERR_FILENO) == Some(STDERR.load(Relaxed));
+    if crate::RECORDING.load(Relaxed) && is_stderr && !WARNED.swap(true, Relaxed) {
         // SAFETY: the text has that length.
         unsafe { libc::write(libc::STDERR_FILENO, MESSAGE.as_ptr().cast(), MESSAGE.len()) };
     }
@@ -114,6 +121,7 @@ static DAEMON: AtomicUsize = AtomicUsize::new(0);
 
 /// Called after the library's `init` has hooked the object that this code is part of.
 pub(crate) fn protect_program() {
+    STDERR.store(identity(libc::STDERR_FILENO).unwrap_or(0), Relaxed);
     let Some(program) = Object::holding(protect_program as *const () as usize).filter(|_| cfg!(target_env = "gnu"))
     else {
         return;

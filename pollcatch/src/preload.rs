@@ -5,6 +5,7 @@ use crate::tasks;
 use crate::warn::warn;
 use std::io::Write;
 use std::sync::Once;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 /// Tells `pollcatch-decoder run` of this process, if that started it. `what` is `recorded`, `linked`, or why it is neither.
 fn enrol(what: &str) -> bool {
@@ -29,7 +30,7 @@ pub fn on_load() {
         enrol("linked");
         return;
     }
-    tasks::IS_PRELOADED.store(true, std::sync::atomic::Ordering::Relaxed);
+    tasks::IS_PRELOADED.store(true, Relaxed);
     tasks::stand_in().unwrap_or_else(give_up);
 }
 
@@ -42,7 +43,15 @@ pub(crate) fn on_task() {
         Ok(catcher) => _ = (std::mem::ManuallyDrop::new(catcher), enrol("recorded")),
         Err(error) => give_up(&error.to_string().replace('\n', " ")),
     };
-    if !asprof::is_forked_child() {
+    // A child that was forked during the start would wait for it for ever.
+    static STARTER: AtomicU32 = AtomicU32::new(0);
+    let is_starter = || {
+        STARTER
+            .compare_exchange(0, std::process::id(), Relaxed, Relaxed)
+            .err()
+            .is_none_or(|id| id == std::process::id())
+    };
+    if !START.is_completed() && !asprof::is_forked_child() && is_starter() {
         START.call_once(|| _ = std::panic::catch_unwind(start));
     }
 }

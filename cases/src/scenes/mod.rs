@@ -50,6 +50,7 @@ pub fn run() {
         "restless" => polls::restless(),
         "medley" => medley::medley(),
         "hangs" => waits::hangs(),
+        "deadlock" => waits::deadlock(),
         "lock_queue" => waits::lock_queue(),
         "full_pool" => waits::full_pool(),
         "leak" => waits::leak(),

@@ -65,6 +65,23 @@ async fn supervise() {
     tokio::select! { _ = first => {}, _ = second => {} } // waits for either task
 }
 
+async fn sell(stock: Arc<Mutex<()>>, sales: mpsc::Sender<()>) {
+    let _stock = stock.lock().await; // waits for the stock
+    sales.send(()).await.unwrap(); // sends under the lock
+}
+
+/// The lock was free when its holder took it.
+#[crate::entry(worker_threads = 2)]
+pub async fn deadlock() {
+    let (stock, (sales, _unread)) = (Arc::default(), mpsc::channel(1));
+    for _ in 0..4 {
+        tokio::spawn(sell(Arc::clone(&stock), sales.clone()));
+        sleep(ms(50)).await;
+    }
+    sleep(ms(2000)).await;
+    super::die();
+}
+
 struct Forgetful;
 
 impl Future for Forgetful {

@@ -37,6 +37,29 @@ fn plain_hangs_are_named_and_a_kill_is_passed_on() {
 }
 
 #[test]
+fn plain_workers_are_known_and_the_body_of_main_is_said_to_be_untimed() {
+    let frozen = record_with(command("").args([&plain(), "frozen"]));
+    frozen.ran.says(0, &["I/O driver", "though their tasks were: main."]);
+    assert_eq!(frozen.report()["coverage"]["workers_watched"], 2);
+    let polls = record_with(command("").args([&plain(), "in_place"])).json("longpolls . 390ms");
+    assert_eq!(polls[0]["excused"], true);
+}
+
+#[test]
+fn it_ends_though_it_was_started_with_sigchld_blocked() {
+    let mut command = command("");
+    // SAFETY: the calls are safe after a fork, and a zeroed set is valid.
+    unsafe {
+        command.pre_exec(|| {
+            let mut set = std::mem::zeroed();
+            libc::sigaddset(&mut set, libc::SIGCHLD);
+            Ok(_ = libc::sigprocmask(libc::SIG_BLOCK, &set, std::ptr::null_mut()))
+        })
+    };
+    record_with(command.args([&plain(), "victims"])).ran.says(0, &["Change first"]);
+}
+
+#[test]
 fn the_program_keeps_its_input_its_status_and_its_signals() {
     for signal in [None, Some((libc::SIGTERM, 1)), Some((libc::SIGINT, -1))] {
         let (dir, mut command) = (tempfile::tempdir().unwrap(), command(""));

@@ -26,6 +26,7 @@ pub fn assert_hangs_are_named(scene: &Scene) {
         let parked = at(&tasks["parked"], mark);
         assert!(parked["kind"] == kind && parked["count"] == count, "{parked}");
     }
+    assert!(report["period"]["recorded_ns"].as_u64() >= report["waits"][0]["max_ns"].as_u64(), "{}", report["period"]);
     scene.decode("check . --max 1h").says(3, &["FAILED", "restock"]);
 }
 
@@ -44,6 +45,14 @@ fn each_hang_has_its_line_after_an_exit_and_after_a_kill() {
 
 fn other<'a>(wait: &'a Value, mark: &str) -> &'a Value {
     &at(&wait["others"], mark)["role"]
+}
+
+#[test]
+fn a_guard_that_is_held_over_an_await_leads_with_that_await() {
+    let report = record("deadlock").report();
+    assert_eq!(other(at(&report["waits"], "waits for the stock"), "sends under the lock"), "holder");
+    let (lead, (file, line)) = (report["lead"].to_string(), marked("sends under the lock"));
+    assert!(lead.contains(&format!("{file}:{line}.")) && lead.contains("Drop the guard before that await"), "{lead}");
 }
 
 #[test]

@@ -5,7 +5,7 @@ use super::waits::PlaceJson;
 use pollcatch_report::causes::{Cause, Summary};
 use pollcatch_report::sum;
 use pollcatch_report::text::{Nanos, counted};
-use pollcatch_report::waits::{Finding, FindingKind};
+use pollcatch_report::waits::{Finding, FindingKind, Role};
 use serde::Serialize;
 use std::cmp::Reverse;
 
@@ -27,6 +27,8 @@ pub enum Item {
 enum Tier {
     /// It has not ended, so its harm has no bound.
     StuckPoll,
+    /// Tasks that are stuck behind a holder that is known, and then any others.
+    HeldUp,
     StuckTask,
     Timed,
     /// It costs memory, or throughput that no one line explains.
@@ -49,6 +51,10 @@ fn of_cause(cause: &Cause) -> (Tier, u64) {
 fn of_wait(found: &Finding, summary: &Summary, recorded_ns: u64) -> (Tier, u64) {
     match found.finding {
         _ if !found.is_alarm => (Tier::Harmless, found.total_ns),
+        // In a deadlock, the lock is where the cycle is best broken.
+        FindingKind::Stuck if found.others.iter().any(|other| other.role == Role::Holder) => {
+            (Tier::HeldUp, found.total_ns)
+        }
         FindingKind::Stuck => (Tier::StuckTask, found.total_ns),
         FindingKind::Queue | FindingKind::Pool => (Tier::Timed, found.total_ns),
         // Leaked tasks that are still woken take the workers for the whole time, and make the polls that wake them long.
@@ -101,8 +107,9 @@ pub fn lead(report: &Report, summary: &Summary) -> (Option<PlaceJson>, Vec<Strin
             let (total, most) = (Nanos(wait.total_ns), Nanos(wait.max_ns));
             let time = wait.p50_ns.map(|_| format!("They took {total} in all, and up to {most}"));
             // The advice may speak of the holder's await.
-            let holder = wait.details.iter().find_map(|detail| detail.strip_prefix("meanwhile"));
-            let holder = holder.map(|rest| format!("Meanwhile{rest}"));
+            let after = |start: &str| wait.details.iter().find_map(|detail| detail.strip_prefix(start));
+            let holder = after("meanwhile").map(|rest| format!("Meanwhile{rest}"));
+            let holder = holder.or_else(|| after("likely held").map(|rest| format!("It is likely held{rest}")));
             let cost = [Some(wait.headline.clone()), time, holder].into_iter().flatten().collect();
             (wait.place.clone(), wait.place.to_string(), cost, wait.advice)
         }

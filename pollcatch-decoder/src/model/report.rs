@@ -7,7 +7,7 @@ use crate::output;
 use crate::polls::Reading;
 use pollcatch_report::causes::{Cause, DEBUG_SETTING, Places, Starvation, Summary};
 use pollcatch_report::text::{Nanos, counted};
-use pollcatch_report::waits::FindingKind;
+use pollcatch_report::waits::{Finding, FindingKind};
 use pollcatch_report::{Coverage, Poll, Shortage, sum, symbols};
 use serde::Serialize;
 use std::collections::BTreeMap;
@@ -224,8 +224,8 @@ fn with_waits(polls: String, reading: &Reading, summary: &Summary) -> String {
     reading.no_awaits().into_iter().fold(verdict, |verdict, unwatched| format!("{verdict} {unwatched}"))
 }
 
-/// What to do about causes that lack a line or a stack. A stripped binary has a warning of its own.
-fn notes(causes: &[Cause]) -> Vec<String> {
+/// What to do about findings that lack a line or a stack. A stripped binary has a warning of its own.
+fn notes(causes: &[Cause], waits: &[Finding]) -> Vec<String> {
     let stacks = || {
         causes
             .iter()
@@ -234,10 +234,12 @@ fn notes(causes: &[Cause]) -> Vec<String> {
     };
     let is_ours = |stack: &pollcatch_report::Stack| stack.iter().any(|frame| frame.address.is_some());
     // The standard library comes with lines of its own, so only the program's count.
-    let has_lines = stacks().flat_map(|(_, stack)| stack.iter()).any(|frame| {
+    let awaits = waits.iter().map(|found| &found.at.stack).filter(|stack| !symbols::is_stripped(stack));
+    let all = || stacks().map(|(_, stack)| stack).chain(awaits.clone());
+    let has_lines = all().flat_map(|stack| stack.iter()).any(|frame| {
         frame.file.as_ref().is_some_and(|file| !file.starts_with("/rustc/") && !file.starts_with("library/"))
     });
-    let lacks_lines = (!has_lines && stacks().any(|(_, stack)| is_ours(stack))).then(|| {
+    let lacks_lines = (!has_lines && all().any(is_ours)).then(|| {
         format!("For lines and inlined functions, add this to Cargo.toml. If it is there already, set `strip = false` too, or give the program with --debug.\n{DEBUG_SETTING}")
     });
     let is_old = stacks().any(|(cause, stack)| !is_ours(stack) && !cause.key.is_own()).then(|| {
@@ -352,7 +354,7 @@ impl Report {
                     build_id: process.build_id,
                 })
                 .collect(),
-            notes: notes(&summary.causes),
+            notes: notes(&summary.causes, &reading.findings),
             warnings: reading.gaps.warnings.clone(),
         };
         report.findings = order(&report, summary, &reading.findings, coverage.recorded_ns);
@@ -372,7 +374,7 @@ mod tests {
             Arc::new(Frame { address: address.clone(), file: file.map(Into::into), ..Frame::new("app", symbol) })
         };
         let samples = vec![PollSample { stack: symbols.iter().map(frame).collect(), ..PollSample::default() }];
-        notes(&pollcatch_report::causes::rank(&[Poll { duration_ns: 10, samples, ..Poll::default() }], &[]).causes)
+        notes(&pollcatch_report::causes::rank(&[Poll { duration_ns: 10, samples, ..Poll::default() }], &[]).causes, &[])
             .concat()
     }
 

@@ -134,6 +134,9 @@ impl Analysis {
         coverage.current_run = if let Origin::Run(run) = origin { run } else { 0 };
         coverage.extend_period(start, start.saturating_add_unsigned(nanos));
         coverage.recorded_ns = coverage.recorded_ns.saturating_add(nanos);
+        if let Some(journal) = self.journals.get_mut(&coverage.current_run) {
+            journal.counted_until = journal.counted_until.max(start.saturating_add_unsigned(nanos));
+        }
         if matches!(origin, Origin::Recording(_)) {
             coverage.uncaught_ns = coverage.uncaught_ns.saturating_add(nanos);
         }
@@ -430,9 +433,14 @@ impl Analysis {
 
     /// Adds what a journal holds that no chunk did. Returns whether that is all that its run can have left unflushed.
     fn add_journal(&mut self, run: u64, mut journal: Journal) -> bool {
-        let mut report = None;
-        for logged in journal.unflushed() {
-            self.coverage.extend_period(logged.unix_ns, logged.unix_ns);
+        let (mut report, unflushed) = (None, journal.unflushed());
+        let ends =
+            unflushed.iter().map(|logged| logged.unix_ns).chain(journal.ended.iter().map(|poll| poll.end_unix_ns));
+        if let Some(end) = ends.max().filter(|&end| end > journal.counted_until && journal.counted_until != 0) {
+            self.coverage.extend_period(end, end);
+            self.coverage.recorded_ns = self.coverage.recorded_ns.saturating_add(end.abs_diff(journal.counted_until));
+        }
+        for logged in unflushed {
             match logged.kind {
                 LoggedKind::Names => _ = self.names.add(&logged.payload),
                 LoggedKind::Awaits => self.awaits.push(logged.payload),

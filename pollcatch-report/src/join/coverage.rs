@@ -158,8 +158,8 @@ impl Coverage {
         let mut lines: Vec<String> = self.without_tables(true).into_iter().collect();
         if !self.untimed_roots.is_empty() {
             lines.push(format!(
-                "The future given to `block_on` was not timed on these threads, though their tasks were: {}. If it is \
-                 yours, wrap it with `catch_polls`.",
+                "The body of `main`, of a test or of any other `block_on` was not timed on these threads, though their \
+                 tasks were: {}. `#[pollcatch::main]` and `#[pollcatch::test]` time theirs, and `catch_polls` any other.",
                 some_of(&self.untimed_roots)
             ));
         }

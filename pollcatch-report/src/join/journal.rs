@@ -12,6 +12,8 @@ pub(super) struct Journal {
     log: Vec<u8>,
     /// The number of the last flush that has been read.
     pub(super) flushed: u64,
+    /// The end of the run's last chunk, in nanoseconds since the epoch.
+    pub(super) counted_until: i64,
     /// One moment, in nanoseconds since the epoch and in seconds on the recording's clock.
     pub(super) clock: (i64, f64),
     /// Whether the process was writing to it.

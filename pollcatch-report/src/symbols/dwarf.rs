@@ -9,6 +9,9 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+/// The temporary folder may be in memory, where a copy counts against the service's limit.
+const MAX_COPY: u64 = 128 << 20;
+
 /// How a file's bytes are reached.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Access {
@@ -21,8 +24,11 @@ pub enum Access {
 /// The error says what is wrong with the file.
 pub(super) fn map(path: &Path, access: Access) -> Result<Arc<Mmap>, String> {
     // Opening a pipe or a device could hang, or act on it.
-    if !std::fs::metadata(path).map_err(|error| error.to_string())?.is_file() {
+    let metadata = std::fs::metadata(path).map_err(|error| error.to_string())?;
+    if !metadata.is_file() {
         return Err("it is not a regular file".into());
+    } else if access == Access::Copied && metadata.len() > MAX_COPY {
+        return Err("it is too large to copy".into());
     }
     let open = || {
         let mut file = File::open(path)?;
@@ -32,7 +38,7 @@ pub(super) fn map(path: &Path, access: Access) -> Result<Arc<Mmap>, String> {
             file = copy;
         }
         // SAFETY: nothing can change a copy. The kernel refuses writes to a running program, and a process whose
-        // library is rewritten in place is lost already. The decoder maps files on the same terms as a debugger.
+        // system library is rewritten in place is lost already. The decoder maps files on the same terms as a debugger.
         unsafe { Mmap::map(&file) }
     };
     open().map(Arc::new).map_err(|error| error.to_string())

@@ -105,6 +105,32 @@ impl Finding {
             self.details.push(detail);
         }
     }
+
+    fn add_holder(&mut self, place: &Place) {
+        self.add_other(Role::Holder, place, format!("likely held by a task that now waits at {place}"));
+        if self.at.kind == AwaitKind::Lock {
+            self.advice = "Drop the guard before that await. If that await needs one of these tasks, it is a deadlock.";
+        }
+    }
+
+    /// A lock that was free is taken with no await, which we cannot see. But a task that waits further on in the same
+    /// function has been past this line.
+    fn add_task_further_on(&mut self, listing: &Listing) {
+        let here = self.at.place.clone();
+        let later_line = |row: &ParkedAt| {
+            let is_later = |place: &&Place| {
+                (&place.function, &place.file) == (&here.function, &here.file) && place.line > here.line
+            };
+            [&row.place].into_iter().chain(&row.callers).find(is_later)?.line
+        };
+        let nearest =
+            listing.parked_rows().filter_map(|row| Some((later_line(row)?, row))).min_by_key(|&(line, _)| line);
+        let is_wanted = self.at.kind != AwaitKind::Room && self.others.iter().all(|other| other.role != Role::Holder);
+        nearest
+            .into_iter()
+            .filter(|_| is_wanted && here.line.is_some())
+            .for_each(|(_, row)| self.add_holder(&row.place));
+    }
 }
 
 fn notable(tally: &Tally<Place>) -> Vec<Place> {
@@ -204,11 +230,13 @@ impl Waits {
                 AwaitKind::Room => {
                     "Nothing reads the channel. If its reader waits for this task, read and send in one `select!`; if it is slow, use `try_send` or a timeout."
                 }
+                _ if row.what == AwaitKind::UNTOLD => "Build with lines, to learn which it is and at which await.",
                 _ => "Every permit is held. Give those that hold one a timeout, or raise the limit.",
             };
             let mut finding = Finding::new(FindingKind::Stuck, row, headline, advice);
             (finding.count, finding.total_ns, finding.max_ns) = (count, row.overdue_ns, row.longest_ns);
             self.processes.values().for_each(|process| self.add_last_taker(&mut finding, &process.latest));
+            finding.add_task_further_on(listing);
             // Nothing says which lock a task waits for, so these may wait for another.
             for other in rows.iter().filter(|other| other.place != row.place).take(MAX_OTHERS) {
                 finding.add_other(
@@ -240,12 +268,14 @@ impl Waits {
             return;
         }
         let (taken_at, holder) = (ParkedAt::new(&last.stack, Joins::Nothing, &self.own), place(&last.taker));
-        if holder == finding.at.place && finding.at.kind == AwaitKind::Lock {
+        if holder == finding.at.place && holder.line.is_none() {
+            // Without lines, all the awaits of a function look alike.
+        } else if holder == finding.at.place && finding.at.kind == AwaitKind::Lock {
             let caller = taken_at.callers.first().unwrap_or(&holder);
             finding.add_other(Role::Holder, caller, format!("it went to the same task, for the await in {caller}"));
             finding.advice = "The task itself has the lock, in a guard or in a future that it no longer polls. Drop that before it waits again, or spawn that future.";
         } else {
-            finding.add_other(Role::Holder, &holder, format!("likely held by a task that now waits at {holder}"));
+            finding.add_holder(&holder);
         }
     }
 

@@ -51,7 +51,11 @@ impl Namer {
             true if self.program.as_ref().is_some_and(|image| image.has_lines) => self.program.take(),
             _ if !has_descriptors() => return None,
             true => symbols::open_with_debug_file(self.program.take().or_else(open_program), module, Access::Copied),
-            false => Image::open(path, Access::InPlace).ok(),
+            false if ["/lib", "/lib64", "/usr/lib", "/usr/lib64"].iter().any(|system| path.starts_with(system)) => {
+                Image::open(path, Access::InPlace).ok()
+            }
+            // A plugin can be unloaded, and then overwritten.
+            false => Image::open(path, Access::Copied).ok(),
         };
         let mut image = image.filter(|image| *image.build_id == *module.build_id);
         image.iter_mut().for_each(|image| image.packages = (vec![symbols::package_of(path)], Access::Copied));

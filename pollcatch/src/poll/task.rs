@@ -86,7 +86,7 @@ fn switch_runtime(local: &Local, number: u64, describe: impl FnOnce() -> Runtime
 
 /// Runs a blocking job, which is no poll, and tells the watchdog of it. It may be a worker's own loop.
 pub(crate) fn run_job(key: u64, size: u32, run: impl FnOnce()) {
-    if SETTINGS.is_catching() && is_ready() {
+    if !asprof::is_forked_child() {
         with_local(|local| _ = local.slot().inspect(|slot| slot.set_job(Job { start: clock::now(), key, size })));
     }
     run();

@@ -39,7 +39,6 @@ static STANDING: OnceLock<Result<(), String>> = OnceLock::new();
 /// Whether `instrument` has put Tokio's own poll hooks on a runtime.
 pub(crate) static HAS_HOOKS: AtomicBool = AtomicBool::new(false);
 /// Whether we were loaded into a program that was built without us, whose Tokio is then not ours.
-#[cfg(has_tables)]
 pub(crate) static IS_PRELOADED: AtomicBool = AtomicBool::new(false);
 
 /// Stands in the tables, unless that has been tried. The error is a clause that says why nothing was written.

@@ -116,7 +116,11 @@ unsafe fn poll(task: Header) {
     unsafe {
         let original = original(task);
         let (id, owner) = (task.word(original.id_offset.into()), task.word(OWNER));
-        if !SETTINGS.is_catching() && owner != 0 && super::IS_PRELOADED.load(Relaxed) {
+        if !SETTINGS.is_catching() && super::IS_PRELOADED.load(Relaxed) {
+            // The workers' loops begin before the first task starts the `Catcher`, and it must know them.
+            if owner == 0 {
+                return run_job(task, original);
+            }
             crate::preload::on_task();
         }
         if !SETTINGS.is_catching() {

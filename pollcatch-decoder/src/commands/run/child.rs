@@ -1,11 +1,12 @@
 //! Runs the program as if we were not there: it gets our signals, and we end as it did.
 
 use anyhow::{Context, Result};
-use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions, WaitStatus};
+use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitId, WaitIdOptions, WaitOptions, WaitStatus};
 use signal_hook::consts::{SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH};
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 use std::process::{Command, ExitCode};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 const PASSED_ON: [i32; 8] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGWINCH];
@@ -28,11 +29,18 @@ fn ignored() -> u64 {
 pub(super) fn run(command: &mut Command) -> Result<Ended> {
     let ignored = ignored();
     let caught = PASSED_ON.into_iter().filter(|signal| ignored >> (signal - 1) & 1 == 0).chain([SIGCHLD]);
-    let mut signals = SignalsInfo::<WithRawSiginfo>::new(caught)?;
+    let mut signals = SignalsInfo::<WithRawSiginfo>::new(caught.clone())?;
     // A daemon's orphans come to us, so that we know of them.
     let _ = process::set_child_subreaper(Some(process::getpid()));
     let child = command.spawn().with_context(|| format!("cannot run {}", command.get_program().display()))?;
     let (child, mut status) = (Pid::from_child(&child), None);
+    // We may have been started with SIGCHLD blocked.
+    let handle = signals.handle();
+    std::thread::spawn(move || {
+        let wait = || process::waitid(WaitId::Pid(child), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT);
+        (_ = rustix::io::retry_on_intr(wait), handle.close())
+    });
+    let leads_session = process::getsid(None) == Ok(process::getpid());
     // Returns whether any process is left.
     let reap = |status: &mut Option<WaitStatus>| loop {
         match process::wait(WaitOptions::NOHANG) {
@@ -45,14 +53,22 @@ pub(super) fn run(command: &mut Command) -> Result<Ended> {
         if let Some(status) = status {
             break status;
         }
-        // The kernel sends a terminal's signals to the program as well.
-        let sent = signals.wait().filter(|signal| signal.si_signo != SIGCHLD && signal.si_code <= 0);
+        // The kernel sends a terminal's signals to the program as well, but a hangup only to the session's leader.
+        let sent = signals.wait().filter(|signal| match signal.si_signo {
+            SIGCHLD => false,
+            SIGHUP if leads_session => true,
+            _ => signal.si_code <= 0,
+        });
         sent.filter_map(|signal| Signal::from_named_raw(signal.si_signo))
             .for_each(|signal| _ = process::kill_process(child, signal));
     };
     let ended = Instant::now();
     while reap(&mut None) && ended.elapsed() < GRACE {
         std::thread::sleep(Duration::from_millis(10));
+    }
+    // From here on a signal is meant for us, and may stop a slow report.
+    for signal in caught.filter(|signal| [SIGHUP, SIGINT, SIGQUIT, SIGTERM].contains(signal)) {
+        signal_hook::flag::register_conditional_default(signal, Arc::new(true.into()))?;
     }
     Ok(Ended { status, has_survivors: reap(&mut None) })
 }

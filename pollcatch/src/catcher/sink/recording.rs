@@ -412,7 +412,8 @@ impl Writer {
     /// What has been seen since the last flush, and the totals that it leads to.
     fn coverage(&self, threads: &[slots::Poller], is_last: bool) -> (CoverageV3, Totals) {
         let untimed = threads.iter().filter(|poller| poller.has_untimed_root).map(|poller| poller.thread.name());
-        let untimed: BTreeSet<String> = untimed.collect();
+        let untimed: BTreeSet<String> =
+            untimed.chain(crate::tasks::IS_PRELOADED.load(Relaxed).then(|| "main".into())).collect();
         let runtimes = threads.iter().map(|poller| poller.runtime).filter(|runtime| runtime.number != 0);
         let workers_watched =
             runtimes.map(|runtime| runtime.workers.into()).fold(self.shared.counters().workers_watched, u64::max);
