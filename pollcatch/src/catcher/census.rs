@@ -125,7 +125,11 @@ impl Censor {
             // The runtime has shut down. Its last snapshot stands, but for the waits that are known to have ended.
             let (ledger, at) = (lock(&shared.ledger), self.last.at);
             let has_ended = |site: Site| ledger.taken.get(&site).is_some_and(|wait| wait.period.end > at);
-            self.last.groups.retain(|group| !group.branches.iter().any(|branch| has_ended(branch.site)));
+            for group in self.last.groups.iter_mut().filter(|group| group.branches.iter().any(|at| has_ended(at.site)))
+            {
+                group.woken += std::mem::take(&mut group.count);
+                group.branches.iter_mut().for_each(|branch| (branch.longest, branch.overdue) = Default::default());
+            }
             census = Census { at: at + Ticks(1), ..self.last.clone() };
         }
         let branches = || census.groups.iter().flat_map(|group| &group.branches);
