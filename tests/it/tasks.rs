@@ -36,7 +36,7 @@ fn end_to_end_each_flavour_and_a_local_set_are_timed_whenever_they_were_built() 
         early.block_on(early.spawn(async {})).unwrap();
         let findings = catch(|| {
             let (late, single, local) = (runtime(2), runtime(0), LocalSet::new());
-            let work = || async { timed(|| planted_spin(ms(50))) };
+            let work = || async { timed(|| planted_spin(LONG)) };
             let mut note = |run: &dyn Fn() -> (u64, Duration), workers: u32| {
                 let start = Instant::now();
                 let truth = run();
