@@ -30,14 +30,19 @@ fn contend(name: &str) -> Result<()> {
     let catcher =
         (name != "bare").then(|| pollcatch::Catcher::builder(dir.path().join("a.jfr")).start()).transpose()?;
     print!("{name:12}started in {:.1?}; bytes a task, in each generation:", start.elapsed());
-    let (runtime, before) = (benchmarks::new_runtime(1)?, resident_bytes()?);
+    let (runtime, mut before) = (benchmarks::new_runtime(1)?, None);
     for generation in 0..3 {
         let gate = Arc::new(Semaphore::new(0));
-        (0..TASKS)
-            .map(|_| Arc::clone(&gate))
-            .for_each(|gate| drop(runtime.spawn(async move { gate.acquire().await.is_ok() })));
-        runtime.block_on(runtime.spawn(async {}))?;
-        print!(" {}", (resident_bytes()? - before) / TASKS);
+        let park = |tasks: u64| -> Result<u64> {
+            let gates = (0..tasks).map(|_| Arc::clone(&gate));
+            gates.for_each(|gate| drop(runtime.spawn(async move { gate.acquire().await.is_ok() })));
+            runtime.block_on(runtime.spawn(async {}))?;
+            std::thread::sleep(ms(1500));
+            resident_bytes()
+        };
+        // The first task brings what is paid once, such as the index of lines.
+        let before = *before.get_or_insert(park(1)?);
+        print!(" {}", (park(TASKS)? - before) / TASKS);
         if generation == 2 {
             let (gap, start) = (runtime.spawn(longest_gap(ms(2000))), Instant::now());
             let parked = catcher.as_ref().and_then(|_| pollcatch::tasks().parked()).unwrap_or(0);

@@ -75,7 +75,12 @@ impl Mark {
 
     #[inline(always)]
     pub(super) fn state(self) -> State {
-        [State::Empty, State::Waiting, State::Queued, State::Woken][self.0 as usize & 3]
+        match self.0 as usize & 3 {
+            0 => State::Empty,
+            1 => State::Waiting,
+            2 => State::Queued,
+            _ => State::Woken,
+        }
     }
 
     #[inline(always)]

@@ -64,6 +64,14 @@ pub(super) fn current() -> Option<Current> {
     CURRENT.try_with(Cell::get).ok()?
 }
 
+#[inline(always)]
+fn set_current(current: Option<Current>) {
+    let _ = CURRENT.try_with(
+        #[inline(always)]
+        |cell| cell.set(current),
+    );
+}
+
 /// The data of a waker that was cloned at an await: the task's key, a branch of its record, and that branch's turn.
 ///
 /// The task's address is in the tag itself, so nothing that befalls a record can misdirect a wake.
@@ -115,13 +123,17 @@ impl Polling {
     #[inline(always)]
     pub(crate) fn enter(task: Option<TaskKey>, family: u64, slot: Option<&'static Slot>) -> Polling {
         let base = crate::os::stack_position();
-        let current = task.zip(slot).filter(|_| is_watching()).and_then(|(task, slot)| {
-            let (id, record) = task.record(&slot.spares)?;
+        // No closure makes it, since a copy from memory that was just written stalls the CPU.
+        let outer = current();
+        let mut current = None;
+        if let (Some(task), Some(slot), true) = (task, slot, is_watching())
+            && let Some((id, record)) = task.record(&slot.spares)
+        {
             let is_plain = record.held_over.load(Relaxed) == WOKE_ITSELF;
             is_plain.then(|| record.held_over.store(Site::NONE.0, Relaxed));
-            Some(Current { task, record, id, is_plain, woken_from: begin(record, id, slot), base, family })
-        });
-        let outer = CURRENT.try_with(|cell| cell.replace(current)).ok().flatten();
+            current = Some(Current { task, record, id, is_plain, woken_from: begin(record, id, slot), base, family });
+        }
+        set_current(current);
         Polling { outer, task: current.map(|current| current.task) }
     }
 }
@@ -129,7 +141,7 @@ impl Polling {
 impl Drop for Polling {
     #[inline(always)]
     fn drop(&mut self) {
-        let _ = CURRENT.try_with(|cell| cell.set(self.outer));
+        set_current(self.outer);
     }
 }
 
