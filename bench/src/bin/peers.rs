@@ -196,7 +196,8 @@ fn main() -> Result<()> {
             let url = format!("{}/health", server.url);
             let load = std::thread::spawn(move || {
                 pin_to(1);
-                wrk(&url, 32, LOAD_SECONDS)
+                // Each tool first looks up names, or opens files, once.
+                wrk(&url, 32, LOAD_SECONDS).and_then(|_| wrk(&url, 32, LOAD_SECONDS))
             });
             let load = load.join().expect("wrk's thread does not panic")?;
             results[index].push([nanos, load.per_second, load.p99_us, server.stop()?.trim().parse()?]);
