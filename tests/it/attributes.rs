@@ -203,7 +203,9 @@ fn a_poll_that_was_merely_descheduled_passes() {
             .await
             .unwrap();
             let start = std::time::Instant::now();
-            planted_spin(ms(25));
+            // As brief as a page fault that waits for a lock.
+            std::thread::sleep(std::time::Duration::from_micros(50));
+            planted_spin(ms(50));
             assert!(start.elapsed() > ms(100), "the poll was long");
         });
         assert_eq!(result, Ok(()));

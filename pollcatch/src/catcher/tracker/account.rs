@@ -144,7 +144,9 @@ impl Account {
     pub(super) fn end(&mut self, now: Reading, slept: bool, rules: &Rules) {
         self.advance(now, None, rules);
         let was_seen = self.waits > 0 || self.naps.within(now.at - self.start) > Ticks::ZERO;
-        let slept = if slept && !was_seen { self.unwatched } else { Ticks::ZERO };
+        // Unless it is known to have spent much of the poll waiting for a core. The sleep was then a page fault, say.
+        let lacked_cores = self.naps.runnable - self.observed.cpu > (now.at - self.start) / 3;
+        let slept = if slept && !was_seen && !lacked_cores { self.unwatched } else { Ticks::ZERO };
         (self.observed.blocked, self.observed.starved) = (self.observed.blocked + slept, self.observed.starved - slept);
     }
 

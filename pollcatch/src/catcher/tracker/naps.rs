@@ -23,6 +23,8 @@ pub(super) struct Naps {
     first: Option<(Ticks, Scheduled)>,
     /// The time asleep since then, and all of the time since then.
     share: (Ticks, Ticks),
+    /// The time since then in which the kernel says that it did not sleep.
+    pub(super) runnable: Ticks,
 }
 
 impl Naps {
@@ -32,7 +34,8 @@ impl Naps {
         // The kernel counts neither a hypervisor's pauses nor throttling as a wait, but those come in few, long pieces.
         let most = longest_nap * turns;
         let is_napping = turns >= LEAST_TURNS && most * LEAST_COVER >= span;
-        let asleep = span - (counts.runnable - earlier.runnable);
+        self.runnable = counts.runnable - earlier.runnable;
+        let asleep = span - self.runnable;
         self.share = (if is_napping { asleep.min(most) } else { Ticks::ZERO }, span);
     }
 
