@@ -2,6 +2,7 @@
 
 use crate::support::*;
 use std::io::{BufRead, BufReader, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, Stdio};
@@ -78,6 +79,42 @@ fn the_program_keeps_its_input_its_status_and_its_signals() {
         assert_eq!(ended.status.code(), input.is_none().then_some(7));
         assert!(String::from_utf8_lossy(&ended.stderr).contains("long poll"), "{ended:?}");
     }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn it_works_as_the_first_process_of_a_container() {
+    let mut contained = Command::new("unshare");
+    contained.args(["--pid", "--fork", "--mount-proc"]).arg(decoder().get_program());
+    contained.args(["run", "--", &plain(), "hangs", "kill"]).env("XDG_CACHE_HOME", env!("CARGO_TARGET_TMPDIR"));
+    let scene = record_with(&mut contained);
+    scene.ran.says(128 + libc::SIGKILL, &["Change first"]);
+    crate::waits::assert_hangs_are_named(&scene);
+}
+
+#[test]
+fn a_hangup_reaches_the_program_when_we_lead_the_session() {
+    let (dir, mut command) = (tempfile::tempdir().unwrap(), command(""));
+    let terminal = std::fs::File::options().read(true).write(true).open("/dev/ptmx").unwrap();
+    let fd = terminal.as_raw_fd();
+    // SAFETY: the calls are safe after a fork, and `fd` is open until the exec.
+    unsafe {
+        command.pre_exec(move || {
+            libc::ioctl(fd, libc::TIOCSPTLCK, &0);
+            libc::signal(libc::SIGHUP, libc::SIG_DFL);
+            libc::setsid();
+            match libc::ioctl(libc::ioctl(fd, libc::TIOCGPTPEER, libc::O_RDWR), libc::TIOCSCTTY, 0) {
+                0 => Ok(()),
+                _ => Err(std::io::Error::last_os_error()),
+            }
+        })
+    };
+    command.args([&plain(), "serves"]).current_dir(&dir);
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    assert_eq!(BufReader::new(child.stdout.take().unwrap()).lines().next().unwrap().unwrap(), "ready");
+    drop(terminal);
+    eventually(|| child.try_wait().unwrap().is_some());
+    assert_eq!(child.wait().unwrap().signal(), Some(libc::SIGHUP));
 }
 
 #[test]

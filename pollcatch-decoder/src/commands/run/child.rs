@@ -19,15 +19,20 @@ pub(super) struct Ended {
     pub(super) has_survivors: bool,
 }
 
-/// A signal that we were told to ignore, as by `nohup`, must stay ignored in the program.
-fn ignored() -> u64 {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
-    mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok()).unwrap_or(0)
+/// The last word of a line in this process's status.
+fn own_status(name: &str) -> Option<String> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    Some(status.lines().find_map(|line| line.strip_prefix(name))?.split_whitespace().last()?.into())
+}
+
+/// The kernel keeps a signal's default action from the first process of a container.
+fn can_die_of_a_signal() -> bool {
+    !process::getpid().is_init()
 }
 
 pub(super) fn run(command: &mut Command) -> Result<Ended> {
-    let ignored = ignored();
+    // A signal that we were told to ignore, as by `nohup`, must stay ignored in the program.
+    let ignored = own_status("SigIgn:").and_then(|mask| u64::from_str_radix(&mask, 16).ok()).unwrap_or(0);
     let caught = PASSED_ON.into_iter().filter(|signal| ignored >> (signal - 1) & 1 == 0).chain([SIGCHLD]);
     let mut signals = SignalsInfo::<WithRawSiginfo>::new(caught.clone())?;
     // A daemon's orphans come to us, so that we know of them.
@@ -40,7 +45,8 @@ pub(super) fn run(command: &mut Command) -> Result<Ended> {
         let wait = || process::waitid(WaitId::Pid(child), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT);
         (_ = rustix::io::retry_on_intr(wait), handle.close())
     });
-    let leads_session = process::getsid(None) == Ok(process::getpid());
+    // In a container the session's leader can be outside, and reads as 0. rustix's `getsid` takes that for impossible.
+    let leads_session = own_status("NSsid:") == Some(std::process::id().to_string());
     // Returns whether any process is left.
     let reap = |status: &mut Option<WaitStatus>| loop {
         match process::wait(WaitOptions::NOHANG) {
@@ -68,7 +74,10 @@ pub(super) fn run(command: &mut Command) -> Result<Ended> {
     }
     // From here on a signal is meant for us, and may stop a slow report.
     for signal in caught.filter(|signal| [SIGHUP, SIGINT, SIGQUIT, SIGTERM].contains(signal)) {
-        signal_hook::flag::register_conditional_default(signal, Arc::new(true.into()))?;
+        match can_die_of_a_signal() {
+            true => signal_hook::flag::register_conditional_default(signal, Arc::new(true.into()))?,
+            false => signal_hook::flag::register_conditional_shutdown(signal, 128 + signal, Arc::new(true.into()))?,
+        };
     }
     Ok(Ended { status, has_survivors: reap(&mut None) })
 }
@@ -85,7 +94,9 @@ impl Ended {
         };
         // Our core file would replace the program's.
         let _ = process::setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
-        let _ = signal_hook::low_level::emulate_default_handler(signal);
+        if can_die_of_a_signal() {
+            let _ = signal_hook::low_level::emulate_default_handler(signal);
+        }
         ExitCode::from(128 + signal as u8)
     }
 }
