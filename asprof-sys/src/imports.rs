@@ -31,14 +31,14 @@ pub(crate) struct Object {
 impl Object {
     /// The object that holds this function. The caller keeps it loaded for as long as it uses the result.
     pub(crate) fn holding(function: usize) -> Option<Object> {
-        objects::find(|object| {
-            let code = object.segments(libc::PT_LOAD, 0).find(|segment| segment.contains(&(function as u64)))?;
-            Some(Object {
-                bias: object.bias as usize,
-                dynamic: object.segments(libc::PT_DYNAMIC, 0).next()?.start as usize,
-                code: code.start as usize..code.end as usize,
-                path: object.path.to_string_lossy().into(),
-            })
+        let object = objects::holding(function as u64)?;
+        let code = object.segments(libc::PT_LOAD, 0).find(|segment| segment.contains(&(function as u64)))?;
+        let dynamic = object.segments(libc::PT_DYNAMIC, 0).next()?.start as usize;
+        Some(Object {
+            bias: object.bias as usize,
+            dynamic,
+            code: code.start as usize..code.end as usize,
+            path: object.path.to_string_lossy().into(),
         })
     }
 

@@ -1,25 +1,46 @@
 //! The program and its libraries, as the loader has mapped them.
 //!
-//! A library can be unloaded at any time. So an [`Object`] lives only inside `dl_iterate_phdr`, which holds the lock
-//! that unloading takes.
+//! A library can be unloaded at any time, so its memory is read inside `dl_iterate_phdr`, which holds the lock that
+//! unloading takes. Nothing is allocated or freed in there. An allocator that takes stacks, as heaptrack's does, takes
+//! that lock inside one of its own, and would deadlock.
 
-use std::ffi::{CStr, c_int, c_void};
+use std::ffi::{CStr, CString, c_int, c_void};
 use std::ops::Range;
 
-/// One object, for as long as the loader's lock is held.
+/// Where an object was when it was listed.
 #[derive(Debug)]
-pub struct Object<'a> {
+pub struct Object {
     /// What was added to each address in its file.
     pub bias: u64,
     /// Empty for the program.
-    pub path: &'a CStr,
+    pub path: CString,
     /// Whether it is the program, which is never unloaded.
     pub is_program: bool,
-    /// How many objects the process has loaded so far.
-    pub loads: u64,
-    /// How many it has unloaded.
-    pub unloads: u64,
+    segments: Vec<Segment>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct Segment {
+    kind: u32,
+    flags: u32,
+    addresses: Range<u64>,
+}
+
+/// An object in the loader's list, for as long as its lock is held.
+struct Entry<'a> {
+    bias: u64,
+    path: &'a CStr,
+    is_program: bool,
+    changes: Changes,
     headers: &'a [Header],
+}
+
+/// How many objects the process has loaded and unloaded so far.
+#[derive(Clone, Copy, Debug, Default)]
+#[allow(missing_docs)]
+pub struct Changes {
+    pub loads: u64,
+    pub unloads: u64,
 }
 
 #[cfg(target_pointer_width = "64")]
@@ -45,9 +66,9 @@ extern "C" fn in_child() {
     unsafe { WALKS = libc::PTHREAD_RWLOCK_INITIALIZER };
 }
 
-/// Visits each object until `visit` gives an answer. The program comes first. `visit` must not panic or fork.
-pub fn find<T>(mut visit: impl FnMut(&Object<'_>) -> Option<T>) -> Option<T> {
-    type Visit<'a> = &'a mut dyn FnMut(Object<'_>) -> bool;
+/// Visits each object until `visit` gives an answer. The program comes first. `visit` must not allocate, panic or fork.
+fn walk<T>(mut visit: impl FnMut(&Entry<'_>) -> Option<T>) -> Option<T> {
+    type Visit<'a> = &'a mut dyn FnMut(Entry<'_>) -> bool;
 
     #[allow(clippy::unnecessary_cast, reason = "the types differ between targets")]
     unsafe extern "C" fn each(info: *mut libc::dl_phdr_info, _: usize, visit: *mut c_void) -> c_int {
@@ -55,21 +76,20 @@ pub fn find<T>(mut visit: impl FnMut(&Object<'_>) -> Option<T>) -> Option<T> {
         // `visit` is the closure below, borrowed for the call.
         unsafe {
             let info = &*info;
-            let object = Object {
+            let entry = Entry {
                 bias: info.dlpi_addr as u64,
                 path: if info.dlpi_name.is_null() { c"" } else { CStr::from_ptr(info.dlpi_name) },
                 is_program: false,
-                loads: info.dlpi_adds as u64,
-                unloads: info.dlpi_subs as u64,
+                changes: Changes { loads: info.dlpi_adds as u64, unloads: info.dlpi_subs as u64 },
                 headers: std::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()),
             };
-            (*visit.cast::<Visit<'_>>())(object).into()
+            (*visit.cast::<Visit<'_>>())(entry).into()
         }
     }
 
     let (mut answer, mut is_first) = (None, true);
-    let mut until_answered: Visit<'_> = &mut |object| {
-        answer = visit(&Object { is_program: std::mem::take(&mut is_first), ..object });
+    let mut until_answered: Visit<'_> = &mut |entry| {
+        answer = visit(&Entry { is_program: std::mem::take(&mut is_first), ..entry });
         answer.is_some()
     };
     static WATCH_FORKS: std::sync::Once = std::sync::Once::new();
@@ -83,14 +103,89 @@ pub fn find<T>(mut visit: impl FnMut(&Object<'_>) -> Option<T>) -> Option<T> {
     answer
 }
 
-impl Object<'_> {
-    /// The addresses of its segments of this type that have all these flags.
+impl Entry<'_> {
     #[allow(clippy::unnecessary_cast, reason = "the types differ between targets")]
+    fn segments(&self) -> impl Iterator<Item = Segment> {
+        self.headers.iter().map(|header| {
+            let start = self.bias.wrapping_add(header.p_vaddr as u64);
+            Segment { kind: header.p_type, flags: header.p_flags, addresses: start..start + header.p_memsz as u64 }
+        })
+    }
+
+    fn loaded_at(&self, address: u64) -> Option<Segment> {
+        self.segments().find(|segment| segment.kind == libc::PT_LOAD && segment.addresses.contains(&address))
+    }
+}
+
+/// The objects that are wanted. They are copied into room that is made beforehand, so this walks at least twice.
+fn list(is_wanted: impl Fn(&Entry<'_>) -> bool) -> Vec<Object> {
+    let (mut objects, mut paths, mut segments) = (Vec::new(), Vec::new(), Vec::new());
+    loop {
+        let mut needed = [0; 3];
+        let room = [objects.capacity(), paths.capacity(), segments.capacity()];
+        let fits = |needed: [usize; 3]| needed.iter().zip(room).all(|(needed, room)| *needed <= room);
+        walk(|entry| {
+            let path = is_wanted(entry).then(|| entry.path.to_bytes_with_nul())?;
+            let [_, path_at, segments_at] = needed;
+            needed = [needed[0] + 1, path_at + path.len(), segments_at + entry.headers.len()];
+            if fits(needed) {
+                objects.push((entry.bias, entry.is_program, path_at, segments_at..needed[2]));
+                paths.extend_from_slice(path);
+                segments.extend(entry.segments());
+            }
+            None::<()>
+        });
+        if fits(needed) {
+            let object = |(bias, is_program, path_at, range): (u64, bool, usize, Range<usize>)| {
+                let path = CStr::from_bytes_until_nul(&paths[path_at..]).unwrap_or_default().into();
+                Object { bias, path, is_program, segments: segments[range].to_vec() }
+            };
+            return objects.into_iter().map(object).collect();
+        }
+        let [for_objects, for_paths, for_segments] = needed.map(|needed| 2 * needed);
+        (objects, paths, segments) =
+            (Vec::with_capacity(for_objects), Vec::with_capacity(for_paths), Vec::with_capacity(for_segments));
+    }
+}
+
+/// Every object. The program comes first.
+pub fn all() -> Vec<Object> {
+    list(|_| true)
+}
+
+/// The program's own object.
+pub fn program() -> Option<Object> {
+    list(|entry| entry.is_program).pop()
+}
+
+/// The object that this address is in.
+pub fn holding(address: u64) -> Option<Object> {
+    list(|entry| entry.loaded_at(address).is_some()).pop()
+}
+
+/// The loader's counts.
+pub fn changes() -> Changes {
+    walk(|entry| Some(entry.changes)).unwrap_or_default()
+}
+
+/// Copies bytes of some object, up to the end of their segment. Returns how many.
+pub fn read(address: u64, into: &mut [u8]) -> usize {
+    let copy = |entry: &Entry<'_>| {
+        let segment = entry.loaded_at(address).filter(|segment| segment.flags & libc::PF_R != 0)?;
+        let len = (segment.addresses.end - address).min(into.len() as u64) as usize;
+        // SAFETY: the source is mapped and readable while the loader's lock is held. A slot that the loader binds
+        // meanwhile may be torn, and any bytes are valid.
+        unsafe { libc::memcpy(into.as_mut_ptr().cast(), address as *const c_void, len) };
+        Some(len)
+    };
+    walk(copy).unwrap_or(0)
+}
+
+impl Object {
+    /// The addresses of its segments of this type that have all these flags.
     pub fn segments(&self, kind: u32, flags: u32) -> impl Iterator<Item = Range<u64>> {
-        let wanted = self.headers.iter().filter(move |header| header.p_type == kind && header.p_flags & flags == flags);
-        wanted
-            .map(|header| (self.bias.wrapping_add(header.p_vaddr as u64), header.p_memsz as u64))
-            .map(|(start, len)| start..start + len)
+        let wanted = self.segments.iter().filter(move |segment| segment.kind == kind && segment.flags & flags == flags);
+        wanted.map(|segment| segment.addresses.clone())
     }
 
     /// Whether this address is in it.
@@ -98,14 +193,16 @@ impl Object<'_> {
         self.segments(libc::PT_LOAD, 0).any(|segment| segment.contains(&address))
     }
 
-    /// Its segments that are readable and never written, each with its address.
-    pub fn constants(&self) -> impl Iterator<Item = (u64, &[u8])> {
+    /// Its segments that are readable and never written.
+    pub fn constants(&self) -> impl Iterator<Item = Range<u64>> {
         let is_constant =
             |segment: &Range<u64>| !self.segments(libc::PT_LOAD, libc::PF_W).any(|other| other == *segment);
-        self.segments(libc::PT_LOAD, libc::PF_R).filter(is_constant).map(|Range { start, end }| {
-            // SAFETY: the segment is mapped and readable while the loader's lock is held, and is not writable.
-            (start, unsafe { std::slice::from_raw_parts(start as *const u8, (end - start) as usize) })
-        })
+        self.segments(libc::PT_LOAD, libc::PF_R).filter(is_constant)
+    }
+
+    /// Runs `work` with its segments mapped, unless it has been unloaded. `work` must not allocate, panic or fork.
+    pub fn while_loaded<T>(&self, mut work: impl FnMut() -> T) -> Option<T> {
+        walk(|entry| (*entry.path == *self.path && entry.segments().eq(self.segments.iter().cloned())).then(&mut work))
     }
 }
 

@@ -188,12 +188,7 @@ pub(crate) fn mapped() -> Result<Option<&'static Library>, LoadError> {
 }
 
 fn mapped_names() -> Vec<CString> {
-    let mut names: Vec<CString> = Vec::new();
-    crate::objects::find(|object| {
-        names.extend((!object.path.is_empty()).then(|| object.path.into()));
-        None::<()>
-    });
-    names
+    crate::objects::all().into_iter().map(|object| object.path).filter(|path| !path.is_empty()).collect()
 }
 
 fn reopen(name: &CStr) -> Option<Handle> {

@@ -138,7 +138,7 @@ pub(crate) fn protect_program() {
             DLOPENS[1].store(earlier.filter(|earlier| !program.code.contains(earlier)).unwrap_or(0), Release);
         }
         // If this code is in a shared library, only the program itself can call with the program's RUNPATH.
-        let host = crate::objects::find(|first| first.segments(libc::PT_LOAD, 0).next());
+        let host = crate::objects::program().and_then(|first| first.segments(libc::PT_LOAD, 0).next());
         let host =
             host.and_then(|segment| Object::holding(segment.start as usize)).filter(|_| !program.path.is_empty());
         host.iter().filter(|_| real_dlopen != 0).for_each(|host| _ = host.redirect(c"dlopen", real_dlopen));

@@ -8,11 +8,14 @@ use std::ops::RangeInclusive;
 const TESTED: RangeInclusive<u32> = 38..=55;
 
 /// The text, which must not stand as such in our own code, where it would be found too.
-fn unreversed(text: &[u8]) -> Vec<u8> {
-    std::hint::black_box(text).iter().rev().copied().collect()
+fn unreversed<const N: usize>(text: &[u8; N]) -> [u8; N] {
+    let mut text = *std::hint::black_box(text);
+    text.reverse();
+    text
 }
 
-pub fn has_text(bytes: &[u8], reversed: &[u8]) -> bool {
+/// It allocates nothing, so it may run under the loader's lock.
+pub fn has_text<const N: usize>(bytes: &[u8], reversed: &[u8; N]) -> bool {
     memmem::find(bytes, &unreversed(reversed)).is_some()
 }
 

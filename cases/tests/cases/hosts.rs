@@ -45,6 +45,21 @@ fn lines_outlast_a_deploy_by_rename_and_a_lack_of_descriptors() {
 }
 
 #[test]
+fn nothing_is_allocated_under_the_loaders_lock() {
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cases/watchful_allocator.c");
+    let script = "cc -shared -fPIC -o watch.so \"$0\" && LD_PRELOAD=$PWD/watch.so exec \"$@\" victims";
+    let decoder = decoder().get_program().to_owned();
+    let under_run = [decoder.to_str().unwrap(), "run", "--", env!("CARGO_BIN_EXE_plain")];
+    for program in [&[env!("CARGO_BIN_EXE_cases")][..], &under_run] {
+        let mut command = Command::new("sh");
+        command.args(["-c", script, source]).args(program).env("XDG_CACHE_HOME", env!("CARGO_TARGET_TMPDIR"));
+        let scene = record_with(&mut command);
+        scene.ran.says(0, &[]);
+        at(&scene.report()["causes"], "computes");
+    }
+}
+
+#[test]
 fn a_limit_on_memory_costs_only_the_recording() {
     for megabytes in [16, 32, 64] {
         in_shell(&format!("ulimit -d {} && $0 lock_queue", megabytes << 10)).ran.says(0, &["runs on", "ulimit -d"]);

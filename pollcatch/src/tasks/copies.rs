@@ -4,24 +4,39 @@ use asprof_sys::objects::{self, Object};
 use pollcatch_report::linked;
 use std::collections::{BTreeSet, HashSet};
 use std::ffi::CString;
+use std::ops::Range;
 
 /// The places in an object where text may be. Code is left out if the linker has kept it apart.
-pub(super) fn texts<'a>(object: &'a Object<'_>) -> impl Iterator<Item = (u64, &'a [u8])> {
-    let is_code = |start: u64| object.segments(libc::PT_LOAD, libc::PF_X).any(|code| code.start == start);
-    let is_apart = object.constants().any(|(start, _)| !is_code(start));
-    object.constants().filter(move |&(start, _)| !is_apart || !is_code(start))
+pub(super) fn texts(object: &Object) -> impl Iterator<Item = Range<u64>> {
+    let is_code = |place: &Range<u64>| object.segments(libc::PT_LOAD, libc::PF_X).any(|code| code == *place);
+    let is_apart = object.constants().any(|place| !is_code(&place));
+    object.constants().filter(move |place| !is_apart || !is_code(place))
 }
 
-pub(super) fn has_tokio(object: &Object<'_>) -> bool {
-    texts(object).any(|(_, bytes)| linked::has_tokio(bytes))
+/// # Safety
+///
+/// The object must stay loaded while the bytes are used.
+unsafe fn text_bytes(object: &Object) -> impl Iterator<Item = &[u8]> {
+    // SAFETY: each segment is mapped and readable, by the caller's promise, and is not writable.
+    texts(object).map(|Range { start, end }| unsafe { std::slice::from_raw_parts(start as _, (end - start) as usize) })
 }
 
+/// `None` if the object has been unloaded. `test` must not allocate.
+fn has(object: &Object, test: impl Fn(&[u8]) -> bool) -> Option<bool> {
+    // SAFETY: it is held loaded.
+    object.while_loaded(|| unsafe { text_bytes(object) }.any(&test))
+}
+
+/// `test` must not allocate.
 pub(crate) fn program_has(test: impl Fn(&[u8]) -> bool) -> bool {
-    objects::find(|program| Some(texts(program).any(|(_, bytes)| test(bytes)))) == Some(true)
+    objects::program().and_then(|program| has(&program, test)) == Some(true)
 }
 
-pub(super) fn versions(object: &Object<'_>) -> BTreeSet<String> {
-    texts(object).flat_map(|(_, bytes)| linked::tokio_versions(bytes)).collect()
+/// The Tokios in the program, or in the object that holds this code. Any other object has none.
+pub(super) fn versions(object: &Object) -> BTreeSet<String> {
+    let stays = object.is_program || object.holds(versions as *const () as u64);
+    // SAFETY: neither of those can be unloaded while this runs.
+    stays.then(|| unsafe { text_bytes(object) }).into_iter().flatten().flat_map(linked::tokio_versions).collect()
 }
 
 /// Looks for Tokios whose tables we do not stand in.
@@ -36,29 +51,32 @@ pub(crate) struct Unreached {
 impl Unreached {
     /// Names each that has been in the process at some call. It is quick unless a library is new.
     pub(crate) fn find(&mut self) -> &[String] {
-        let loads = objects::find(|object| Some(object.loads)).unwrap_or(0);
+        let loads = objects::changes().loads;
         if std::mem::replace(&mut self.loads, loads) != loads {
-            // One at a time, so that the loader's lock is not held for long.
-            while let Some(found) =
-                objects::find(|object| self.searched.insert(object.path.into()).then(|| unreached(object)))
-            {
-                self.found.extend(found);
+            for object in objects::all() {
+                if !self.searched.contains(&object.path)
+                    && let Some(found) = unreached(&object)
+                {
+                    self.found.extend(found);
+                    self.searched.insert(object.path);
+                }
             }
         }
         &self.found
     }
 }
 
-fn unreached(object: &Object<'_>) -> Vec<String> {
+/// `None` if the object has been unloaded.
+fn unreached(object: &Object) -> Option<Vec<String>> {
     let name = || crate::capture::describe(object).name().to_string();
     if super::tables::is_reached(object) {
         // Tokio 0.2 can be linked beside Tokio 1, and has other tables.
         let versions = versions(object);
         let others = versions.iter().filter(|version| versions.len() > 1 && !version.starts_with("1."));
-        return others.map(|version| format!("Tokio {version} in {}", name())).collect();
+        return Some(others.map(|version| format!("Tokio {version} in {}", name())).collect());
     }
     // Our own object holds a Tokio only for the sake of the program's, and `tasks::stand_in` speaks for that.
     let is_ours =
         object.holds(unreached as *const () as u64) || object.path.to_string_lossy().contains("/libpollcatch");
-    (!is_ours && has_tokio(object)).then(name).into_iter().collect()
+    Some((!is_ours && has(object, linked::has_tokio)?).then(name).into_iter().collect())
 }

@@ -122,7 +122,7 @@ impl Prober {
         ensure(word(OWNER) != 0 && state() == 0, "the header's fields")?;
         if cfg!(tokio_unstable) {
             let location = word(entry(LOCATION_OFFSET));
-            let is_mapped = asprof_sys::objects::find(|object| object.holds(location).then_some(())).is_some();
+            let is_mapped = asprof_sys::objects::holding(location).is_some();
             // SAFETY: the address is in a loaded object, and only a number is read there.
             let is_ours = is_mapped
                 && location % 8 == 0

@@ -3,6 +3,7 @@
 use super::layout::{POLL, SHUTDOWN, TABLE_LEN, TRY_READ_OUTPUT, is_table};
 use super::{copies, stand_in};
 use asprof_sys::objects::{self, Object, Writable};
+use pollcatch_report::linked;
 use std::ffi::c_void;
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;
@@ -14,19 +15,19 @@ static REACHED: AtomicU64 = AtomicU64::new(0);
 /// The address of the wakers' table, if a task of our own has shown it.
 static WAKERS: AtomicU64 = AtomicU64::new(0);
 
-pub(super) fn is_reached(object: &Object<'_>) -> bool {
+pub(super) fn is_reached(object: &Object) -> bool {
     object.holds(REACHED.load(Relaxed))
 }
 
 /// The places in an object where constants that hold addresses may be.
-fn places(object: &Object<'_>) -> Vec<Range<u64>> {
+fn places(object: &Object) -> Vec<Range<u64>> {
     let mut places: Vec<Range<u64>> = object.segments(libc::PT_GNU_RELRO, 0).collect();
     if places.is_empty() {
         places.extend(object.segments(libc::PT_LOAD, libc::PF_R | libc::PF_W));
     }
     // A program that is not position-independent needs no relocation, so it keeps them among its other constants.
     if object.bias == 0 {
-        places.extend(copies::texts(object).map(|(start, bytes)| start..start + bytes.len() as u64));
+        places.extend(copies::texts(object));
     }
     // A linker may round the first kind up past the end of its segment.
     let readable = || object.segments(libc::PT_LOAD, libc::PF_R);
@@ -39,8 +40,12 @@ fn places(object: &Object<'_>) -> Vec<Range<u64>> {
 }
 
 /// The addresses in the object at which `len` words pass the test. That gets the words, and which addresses are code.
-pub(super) fn scan(
-    object: &Object<'_>,
+///
+/// # Safety
+///
+/// The object must stay loaded meanwhile.
+pub(super) unsafe fn scan(
+    object: &Object,
     len: usize,
     test: impl Fn(&dyn Fn(usize) -> u64, &dyn Fn(u64) -> bool) -> bool,
 ) -> Vec<u64> {
@@ -50,7 +55,7 @@ pub(super) fn scan(
         (place.start.next_multiple_of(8)..(place.end + 1).saturating_sub(8 * len as u64)).step_by(8)
     };
     let passes = |&start: &u64| {
-        // SAFETY: the word is aligned, and in a readable segment of an object that the loader's lock keeps mapped.
+        // SAFETY: the word is aligned, and in a readable segment of an object that stays loaded.
         let word = |index: usize| unsafe { (start as *const u64).add(index.min(len - 1)).read_volatile() };
         is_code(word(0)) && test(&word, &is_code)
     };
@@ -67,13 +72,14 @@ fn is_inside_function(address: u64) -> bool {
     start != 0 && start != address
 }
 
-/// The tables of the object that holds this address.
-fn find(address: u64) -> Vec<u64> {
-    let in_object = |object: &Object<'_>| scan(object, TABLE_LEN, |word, is_code| is_table(word, is_code));
-    let mut tables = objects::find(|object| object.holds(address).then(|| in_object(object))).unwrap_or_default();
-    // SAFETY: the scan has just read that word, in the program or in the object that holds this code.
-    tables.retain(|&table| !is_inside_function(unsafe { (table as *const u64).add(POLL).read_volatile() }));
-    tables
+/// The object's task tables.
+///
+/// # Safety
+///
+/// The object must stay loaded meanwhile.
+unsafe fn find(object: &Object) -> Vec<u64> {
+    // SAFETY: the caller's promise.
+    unsafe { scan(object, TABLE_LEN, |word, is_code| is_table(word, is_code) && !is_inside_function(word(POLL))) }
 }
 
 /// Puts each value at its address, or none if any page is refused. Returns the same for what was there before.
@@ -131,7 +137,7 @@ pub(super) fn take_over_wakers() -> Result<(), String> {
     let reached = Some(REACHED.load(Relaxed)).filter(|&table| table != 0).ok_or("the program has no Tokio tasks")?;
     let table = Some(WAKERS.load(Relaxed)).filter(|&table| table != 0).or_else(super::waker_table::find);
     let table = table.ok_or("Tokio's waker table could not be found with certainty, as in some stripped programs")?;
-    let is_beside = objects::find(|object| object.holds(reached).then(|| object.holds(table))) == Some(true);
+    let is_beside = objects::holding(reached).is_some_and(|object| object.holds(table));
     (is_beside && super::waker::is_in_order())
         .then_some(())
         .ok_or("this build's wakers have a layout that we do not know")?;
@@ -143,8 +149,9 @@ pub(super) fn take_over_wakers() -> Result<(), String> {
 #[cfg(feature = "tokio")]
 fn by_probe() -> Result<(), String> {
     let work = || {
-        // Loading async-profiler has made sure that the object with this code is never unloaded.
-        let (prober, tables) = (super::probe::Prober::new()?, find(take_over as *const () as u64));
+        let (prober, ours) = (super::probe::Prober::new()?, objects::holding(take_over as *const () as u64));
+        // SAFETY: loading async-profiler has made sure that the object with this code is never unloaded.
+        let tables = ours.map(|ours| unsafe { find(&ours) }).unwrap_or_default();
         WAKERS.store(prober.check(&tables)?, Relaxed);
         // SAFETY: the layout has just been checked, spawn locations included if this build has them.
         unsafe { enter(&tables, cfg!(tokio_unstable), || prober.confirm()) }
@@ -155,14 +162,11 @@ fn by_probe() -> Result<(), String> {
 
 /// For a program whose Tokio we cannot spawn on. Its version has to vouch for its layout.
 fn by_version() -> Result<(), String> {
-    let program = objects::find(|object| {
-        let start = object.segments(libc::PT_LOAD, 0).next()?.start;
-        Some(copies::has_tokio(object).then(|| (start, copies::versions(object))))
-    });
-    let Some((start, versions)) = program.flatten() else { return Ok(()) };
-    pollcatch_report::linked::check_versions(&versions)?;
-    let tables =
-        Some(find(start)).filter(|tables| !tables.is_empty()).ok_or("no task table has the shape that we know")?;
+    let Some(program) = objects::program().filter(|_| copies::program_has(linked::has_tokio)) else { return Ok(()) };
+    linked::check_versions(&copies::versions(&program))?;
+    // SAFETY: the program is never unloaded.
+    let tables = Some(unsafe { find(&program) });
+    let tables = tables.filter(|tables| !tables.is_empty()).ok_or("no task table has the shape that we know")?;
     // SAFETY: they are in the program, and have the shape that each tested version has with its fields in order.
     unsafe { enter(&tables, false, || Ok(())) }
 }

@@ -1,12 +1,12 @@
 //! Finds Tokio's waker table in a program where we have no task of our own to ask.
 
 use super::tables::scan;
-use asprof_sys::objects::{self, Object};
+use asprof_sys::objects;
 use pollcatch_report::symbols::{Access, Image};
 use std::path::Path;
 
 /// The most bytes of the waker's `clone` that are searched. Optimised, it has about 40.
-const CLONE_LEN: u64 = 64;
+const CLONE_LEN: usize = 64;
 
 /// `None` unless there is just one answer.
 pub(super) fn find() -> Option<u64> {
@@ -19,33 +19,19 @@ pub(super) fn find() -> Option<u64> {
             "WAKER_VTABLE",
         ])
     };
-    let offset = named();
-    objects::find(|program| {
-        let all_code =
-            |word: &dyn Fn(usize) -> u64, is_code: &dyn Fn(u64) -> bool| (0..4).all(|place| is_code(word(place)));
-        let mut tables = scan(program, 4, all_code);
-        tables.retain(|&table| {
-            offset.map_or_else(|| clones_a_task(program, table), |offset| program.bias + offset == table)
-        });
-        Some(tables.first().copied().filter(|_| tables.len() == 1))
-    })?
+    let (offset, program) = (named(), objects::program()?);
+    // SAFETY: the program is never unloaded.
+    let mut tables = unsafe { scan(&program, 4, |word, is_code| (0..4).all(|place| is_code(word(place)))) };
+    tables.retain(|&table| offset.map_or_else(|| clones_a_task(table), |offset| program.bias + offset == table));
+    tables.first().copied().filter(|_| tables.len() == 1)
 }
 
 /// Whether the table's first function adds one to a task's count, which is 64 in its state, and returns this very table.
-fn clones_a_task(program: &Object<'_>, table: u64) -> bool {
-    // SAFETY: the scan has just read that word, and the loader's lock is still held.
-    let clone = unsafe { (table as *const u64).read_volatile() };
-    let from_clone = |(start, bytes): (u64, &'_ [u8])| {
-        Some(
-            bytes
-                .get(usize::try_from(clone.checked_sub(start)?).ok()?..)?
-                .iter()
-                .take(CLONE_LEN as usize)
-                .copied()
-                .collect(),
-        )
-    };
-    let Some(code): Option<Vec<u8>> = program.constants().find_map(from_clone) else { return false };
+fn clones_a_task(table: u64) -> bool {
+    let (mut word, mut code) = ([0; 8], [0; CLONE_LEN]);
+    objects::read(table, &mut word);
+    let clone = u64::from_ne_bytes(word);
+    objects::read(clone, &mut code);
     // mov eax, 64 or push 64, then lock xadd [rdi], REGISTER
     let is_counting = |at: usize| {
         let has_64 = code[..at].windows(2).any(|bytes| matches!(bytes, [0xb8..=0xbf | 0x6a, 64]));

@@ -1,7 +1,7 @@
 //! What unwinding needs of the program and its libraries: their code, their tables and their names.
 
 use crate::capture::trace::number_module;
-use asprof_sys::objects::{Object, find};
+use asprof_sys::objects::{self, Object};
 use pollcatch_report::Module;
 use pollcatch_report::symbols::hex;
 use std::ffi::c_void;
@@ -9,20 +9,20 @@ use std::ops::{Deref, Range};
 use std::sync::Arc;
 
 /// How many bytes there are from this address to the end of its readable segment.
-fn readable_len(object: &Object<'_>, address: u64) -> Option<u64> {
+fn readable_len(object: &Object, address: u64) -> Option<u64> {
     Some(object.segments(libc::PT_LOAD, libc::PF_R).find(|segment| segment.contains(&address))?.end - address)
 }
 
 /// Up to `len` bytes.
-fn copy_of(object: &Object<'_>, address: u64, len: u64) -> Option<Vec<u8>> {
+fn copy_of(object: &Object, address: u64, len: u64) -> Option<Vec<u8>> {
     let mut bytes = vec![0; len.min(readable_len(object, address)?) as usize];
-    // SAFETY: the source is mapped and readable while the loader's lock is held. A slot that the loader binds meanwhile
-    // may be torn, which only fails a check.
-    unsafe { libc::memcpy(bytes.as_mut_ptr().cast(), address as *const c_void, bytes.len()) };
+    // SAFETY: the source is mapped and readable while the object is loaded, and any bytes are valid.
+    let copy = || unsafe { libc::memcpy(bytes.as_mut_ptr().cast(), address as *const c_void, bytes.len()) };
+    object.while_loaded(copy)?;
     Some(bytes)
 }
 
-fn build_id(object: &Object<'_>) -> Option<String> {
+fn build_id(object: &Object) -> Option<String> {
     object.segments(libc::PT_NOTE, 0).find_map(|notes| {
         let notes = copy_of(object, notes.start, notes.end - notes.start)?;
         // A note is its name's size, its own size, its type, and its name.
@@ -32,7 +32,7 @@ fn build_id(object: &Object<'_>) -> Option<String> {
     })
 }
 
-pub(crate) fn describe(object: &Object<'_>) -> Module {
+pub(crate) fn describe(object: &Object) -> Module {
     let path = match object.is_program.then(|| std::fs::read_link("/proc/self/exe").ok()).flatten() {
         Some(path) => path.to_string_lossy().trim_end_matches(" (deleted)").into(),
         None => object.path.to_string_lossy().as_ref().into(),
@@ -42,26 +42,32 @@ pub(crate) fn describe(object: &Object<'_>) -> Module {
 }
 
 /// The bytes from `address` to the end of its segment, or to `end`.
-fn table(object: &Object<'_>, address: u64, end: u64) -> Option<Table> {
+fn table(object: &Object, address: u64, end: u64) -> Option<Table> {
     let len = readable_len(object, address)?.min(end.checked_sub(address)?);
     let is_constant = !object.segments(libc::PT_LOAD, libc::PF_W).any(|segment| segment.contains(&address));
     let bytes = if object.is_program && is_constant {
         // SAFETY: the program is never unloaded, and this segment is never written.
         Bytes::Mapped(unsafe { std::slice::from_raw_parts(address as *const u8, len as usize) })
     } else {
-        Bytes::Copied(copy_of(object, address, records_len(object, address, len))?.into())
+        // SAFETY: `len` was cut to a readable segment, and the object is held loaded.
+        let len = object.while_loaded(|| unsafe { records_len(object, address, len) })?;
+        Bytes::Copied(copy_of(object, address, len)?.into())
     };
     Some(Table { address, bytes })
 }
 
 /// How far a run of records, each after its length, goes. It spares copying the constants that follow a table.
-fn records_len(object: &Object<'_>, start: u64, most: u64) -> u64 {
+///
+/// # Safety
+///
+/// `most` bytes from `start` must stay readable meanwhile.
+unsafe fn records_len(object: &Object, start: u64, most: u64) -> u64 {
     if object.segments(libc::PT_GNU_EH_FRAME, 0).any(|header| header.start == start) {
         return most;
     }
     let mut len = 0;
     while len + 4 <= most {
-        // SAFETY: these four bytes lie in the readable segment that `most` was cut to.
+        // SAFETY: these four bytes lie within `most`.
         match unsafe { ((start + len) as *const u32).read_unaligned() } {
             0 => return len + 4,
             record => len += 4 + u64::from(record),
@@ -109,28 +115,28 @@ pub(super) struct Loaded {
 
 /// The module with code at this address.
 pub(super) fn load(address: u64) -> Option<Loaded> {
-    let (module, bias, code, tables) = find(|object| {
-        let code = object.segments(libc::PT_LOAD, libc::PF_X).find(|segment| segment.contains(&address))?;
-        let tables = || {
-            let header = object.segments(libc::PT_GNU_EH_FRAME, 0).next()?;
-            let header = table(object, header.start, header.end)?;
-            let bases = gimli::BaseAddresses::default().set_eh_frame_hdr(header.address);
-            let frames =
-                gimli::EhFrameHdr::new(&header.bytes, gimli::NativeEndian).parse(&bases, 8).ok()?.eh_frame_ptr();
-            Some((header, table(object, frames.direct().ok()?, u64::MAX)?))
-        };
-        Some((describe(object), object.bias, code, tables()))
-    })?;
-    Some(Loaded { number: number_module(module), bias, code, tables })
+    let object = &objects::holding(address)?;
+    let code = object.segments(libc::PT_LOAD, libc::PF_X).find(|segment| segment.contains(&address))?;
+    let tables = || {
+        let header = object.segments(libc::PT_GNU_EH_FRAME, 0).next()?;
+        let header = table(object, header.start, header.end)?;
+        let bases = gimli::BaseAddresses::default().set_eh_frame_hdr(header.address);
+        let frames = gimli::EhFrameHdr::new(&header.bytes, gimli::NativeEndian).parse(&bases, 8).ok()?.eh_frame_ptr();
+        Some((header, table(object, frames.direct().ok()?, u64::MAX)?))
+    };
+    Some(Loaded { number: number_module(describe(object)), bias: object.bias, code, tables: tables() })
 }
 
 pub(super) fn program() -> Option<u32> {
-    find(|object| Some(describe(object))).map(number_module)
+    objects::program().map(|object| number_module(describe(&object)))
 }
 
 /// Up to `len` bytes of some module's code or data.
 pub(super) fn copy(address: u64, len: u64) -> Vec<u8> {
-    find(|object| copy_of(object, address, len)).unwrap_or_default()
+    let mut bytes = vec![0; len as usize];
+    let len = objects::read(address, &mut bytes);
+    bytes.truncate(len);
+    bytes
 }
 
 pub(super) fn word(address: u64) -> Option<u64> {
@@ -139,5 +145,5 @@ pub(super) fn word(address: u64) -> Option<u64> {
 
 /// Changes when a library is unloaded.
 pub(super) fn generation() -> u64 {
-    find(|object| Some(object.unloads)).unwrap_or(0)
+    objects::changes().unloads
 }
