@@ -1,6 +1,7 @@
 //! One ELF file's symbols and debug information.
 
-use super::dwarf::{self, Access, Dwarf, Lines, Section};
+use super::dwarf::{self, Access, Dwarf, Section};
+use super::lines::{Lines, RawFunction};
 use super::names::future_of;
 use super::owner::foreign_crate;
 use crate::stack::Function;
@@ -128,40 +129,27 @@ impl Image {
                 })
                 .map(Into::into)
         };
-        self.root.get_or_init(|| self.with_dwarf(find).unwrap_or_default())
-    }
-
-    fn with_dwarf<T>(&self, read: impl FnOnce(&Dwarf) -> Option<T>) -> Option<T> {
-        read(&dwarf::load(&self.map).ok()?)
+        let read = || find(&dwarf::load(&self.map).ok()?.borrow(Section::clone));
+        self.root.get_or_init(|| read().unwrap_or_default())
     }
 
     /// The name of the function that starts at this address, with its generic arguments. Its symbol may lack those.
     fn full_name(&self, start: u64) -> Option<String> {
-        self.with_dwarf(|dwarf| {
-            let mut headers = dwarf.units();
-            let holds_it = |unit: &gimli::Unit<_>| {
-                let mut ranges = dwarf.unit_ranges(unit).into_iter().flatten().flatten();
-                ranges.any(|range| (range.begin..range.end).contains(&start))
-            };
-            let unit = std::iter::from_fn(|| headers.next().ok()?)
-                .filter_map(|header| dwarf.unit(header).ok())
-                .find(holds_it)?;
-            let mut entries = unit.entries();
-            let entry = loop {
-                let entry = entries.next_dfs().ok()??;
-                let address = || dwarf.attr_address(&unit, entry.attr_value(gimli::DW_AT_low_pc)?).ok()?;
-                if entry.tag() == gimli::DW_TAG_subprogram && address() == Some(start) {
-                    break entry;
-                }
-            };
-            let name = entry.attr_value(gimli::DW_AT_name).or_else(|| {
-                match entry.attr_value(gimli::DW_AT_abstract_origin)? {
-                    gimli::AttributeValue::UnitRef(origin) => unit.entry(origin).ok()?.attr_value(gimli::DW_AT_name),
-                    _ => None,
-                }
+        let (dwarf, unit) = self.loader().as_ref().ok()?.unit(start)?;
+        let mut entries = unit.entries();
+        let entry = loop {
+            let entry = entries.next_dfs().ok()??;
+            let address = || dwarf.attr_address(&unit, entry.attr_value(gimli::DW_AT_low_pc)?).ok()?;
+            if entry.tag() == gimli::DW_TAG_subprogram && address() == Some(start) {
+                break entry;
+            }
+        };
+        let name =
+            entry.attr_value(gimli::DW_AT_name).or_else(|| match entry.attr_value(gimli::DW_AT_abstract_origin)? {
+                gimli::AttributeValue::UnitRef(origin) => unit.entry(origin).ok()?.attr_value(gimli::DW_AT_name),
+                _ => None,
             });
-            Some(text(&dwarf.attr_string(&unit, name?).ok()?))
-        })
+        Some(text(&dwarf.attr_string(&unit, name?).ok()?))
     }
 
     /// Why its debug information cannot be used, if it has some and that is so.
@@ -195,16 +183,13 @@ impl Image {
         let demangled = |name: Cow<'_, str>| -> Arc<str> { addr2line::demangle_auto(name, None).as_ref().into() };
         let symbol = self.symbol(offset).map(demangled);
         let loader = (lines && self.has_lines).then(|| self.loader().as_ref().ok()).flatten();
-        let mut functions: Vec<Function> = Vec::new();
-        if let Some(mut frames) = loader.and_then(|loader| loader.frames(offset)) {
-            while let Ok(Some(frame)) = frames.next() {
-                let name = frame.function.as_ref().and_then(|function| function.raw_name().ok()).map(demangled);
-                let (file, line) = frame.location.map_or((None, None), |location| (location.file, location.line));
-                let relative = |file| Path::new(file).strip_prefix(&**self.root()).ok()?.to_str();
-                let file = file.map(|file| relative(file).filter(|_| self.root().len() > 1).unwrap_or(file));
-                functions.push((name.unwrap_or_default(), file.map(Into::into), line.unwrap_or(0)));
-            }
-        }
+        let function = |(name, file, line): RawFunction| -> Function {
+            let relative = |file| Path::new(file).strip_prefix(&**self.root()).ok()?.to_str();
+            let file = file.as_deref().map(|file| relative(file).filter(|_| self.root().len() > 1).unwrap_or(file));
+            (name.map(|name| demangled(name.into())).unwrap_or_default(), file.map(Into::into), line)
+        };
+        let found = loader.and_then(|loader| loader.functions(offset));
+        let mut functions: Vec<Function> = found.into_iter().flatten().map(function).collect();
         match (functions.last_mut(), symbol) {
             (None, Some(symbol)) => functions.push((symbol, None, 0)),
             (Some((name, ..)), Some(symbol)) if !is_path(name) => *name = symbol,
@@ -217,7 +202,8 @@ impl Image {
             && self.symbols.get().is_some_and(|all| all.binary_search_by_key(&offset, |(range, _)| range.start).is_ok())
         {
             let symbol = functions.last().map(|(name, ..)| name.to_string()).filter(|name| name.contains('<'));
-            let future = symbol.or_else(|| self.full_name(offset).filter(|_| lines)).and_then(|name| future_of(&name));
+            let future =
+                symbol.or_else(|| loader.and_then(|_| self.full_name(offset))).and_then(|name| future_of(&name));
             functions.splice(..0, future.map(|future| (future.into(), None, 0)));
         }
         functions

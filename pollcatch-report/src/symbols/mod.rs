@@ -7,6 +7,7 @@ mod dwarf;
 mod explain;
 #[allow(unsafe_code)]
 mod image;
+mod lines;
 mod names;
 mod owner;
 

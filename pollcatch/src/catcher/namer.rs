@@ -96,20 +96,26 @@ impl Namer {
         if self.frames.len() >= MAX_ADDRESSES {
             self.frames.clear();
         }
-        let (mut frames, mut is_final, known) = (Vec::new(), true, self.frames.len());
-        for step in trace.steps.iter() {
-            let key = (step.module, step.offset);
-            let found = self.frames.get(&key).cloned().map_or_else(|| self.look_up(step), Ok);
-            is_final &= found.as_ref().map(|found| self.frames.entry(key).or_insert_with(|| found.clone())).is_ok();
-            frames.extend(found.unwrap_or_else(|bare| bare));
+        // In order of address, which spares building an index of lines twice.
+        let (mut steps, mut bare, known) = (trace.steps.iter().collect::<Vec<_>>(), HashMap::new(), self.frames.len());
+        let key = |step: &Step| (step.module, step.offset);
+        steps.sort_unstable_by_key(|step| key(step));
+        for step in steps {
+            match (!self.frames.contains_key(&key(step))).then(|| self.look_up(step)) {
+                Some(Ok(found)) => _ = self.frames.insert(key(step), found),
+                Some(Err(address)) => _ = bare.insert(key(step), address),
+                None => {}
+            }
         }
+        let found = trace.steps.iter().filter_map(|step| self.frames.get(&key(step)).or(bare.get(&key(step))));
+        let mut frames: Vec<Arc<Frame>> = found.flatten().cloned().collect();
         if self.frames.len() > known {
             self.was_used = true;
             self.images.values().filter_map(|(image, _)| image.as_ref()).for_each(Image::drop_pages);
         }
         frames.extend((!trace.whole && !frames.is_empty()).then(|| Arc::new(Frame::cut())));
         let stack: Stack = frames.into_iter().collect();
-        self.stacks.extend(is_final.then(|| (trace.clone(), stack.clone())));
+        self.stacks.extend(bare.is_empty().then(|| (trace.clone(), stack.clone())));
         stack
     }
 
