@@ -13,6 +13,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 /// The tasks that a long poll has held up all run in the next few milliseconds, so this many may come at once.
 const QUEUE_LEN: usize = 2048;
+/// A queue is resident from the start, and most threads never see a burst. So each begins with one of this length.
+const FIRST_QUEUE_LEN: usize = 256;
 const STRIDES: [u32; 4] = [1, 1, 16, 256];
 
 /// A task's time from its wake to its poll.
@@ -46,27 +48,30 @@ pub(crate) enum Event {
     Wait(Wait),
 }
 
-/// A queue that is made at its first use.
+/// A queue that is made at its first use, and grows once.
 #[derive(Default)]
 pub(crate) struct Events {
-    queue: OnceLock<ArrayQueue<Event>>,
+    first: OnceLock<ArrayQueue<Event>>,
+    grown: OnceLock<ArrayQueue<Event>>,
     /// The delays that the next one will stand for too.
     skipped: AtomicU32,
 }
 
 /// Those of the blocking pool's threads, which are too many to have one each.
-pub(crate) static POOL_EVENTS: Events = Events { queue: OnceLock::new(), skipped: AtomicU32::new(0) };
+pub(crate) static POOL_EVENTS: Events =
+    Events { first: OnceLock::new(), grown: OnceLock::new(), skipped: AtomicU32::new(0) };
 
 impl Events {
-    /// Makes the queue, so that no later call allocates.
+    /// Makes the queue, so that only the thread's first burst allocates.
     pub(crate) fn prepare(&self) -> &ArrayQueue<Event> {
-        self.queue.get_or_init(|| ArrayQueue::new(QUEUE_LEN))
+        self.grown.get().unwrap_or_else(|| self.first.get_or_init(|| ArrayQueue::new(FIRST_QUEUE_LEN)))
     }
 
     #[cold]
     pub(super) fn push(&self, event: Event) {
         let queue = self.prepare();
-        if queue.push(event).is_err() {
+        let grow = |event| self.grown.get_or_init(|| ArrayQueue::new(QUEUE_LEN)).push(event);
+        if queue.push(event).or_else(grow).is_err() {
             reached(Limit::Events);
         } else if queue.len() == QUEUE_LEN / 4 {
             SETTINGS.wake();
@@ -85,6 +90,23 @@ impl Events {
     }
 
     pub(crate) fn drain(&self) -> impl Iterator<Item = Event> {
-        self.queue.get().into_iter().flat_map(|queue| std::iter::from_fn(|| queue.pop()).take(QUEUE_LEN))
+        let queues = [&self.first, &self.grown].into_iter().filter_map(OnceLock::get);
+        queues.flat_map(|queue| std::iter::from_fn(|| queue.pop()).take(QUEUE_LEN))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_grows_only_for_a_burst_and_keeps_all_of_that_in_order() {
+        let events = Events::default();
+        for (burst, grows) in [(FIRST_QUEUE_LEN, false), (FIRST_QUEUE_LEN, false), (QUEUE_LEN, true), (3, true)] {
+            (0..burst as u32).for_each(|taker| events.push(Event::Wait(Wait { taker, ..Wait::default() })));
+            let is_next = |(place, event)| matches!(event, Event::Wait(wait) if wait.taker as usize == place);
+            assert_eq!(events.drain().enumerate().map(is_next).collect::<Vec<_>>(), vec![true; burst]);
+            assert_eq!(events.grown.get().is_some(), grows);
+        }
     }
 }
