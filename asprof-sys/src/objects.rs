@@ -4,6 +4,7 @@
 //! unloading takes. Nothing is allocated or freed in there. An allocator that takes stacks, as heaptrack's does, takes
 //! that lock inside one of its own, and would deadlock.
 
+use std::cell::Cell;
 use std::ffi::{CStr, CString, c_int, c_void};
 use std::ops::Range;
 
@@ -51,19 +52,56 @@ type Header = libc::Elf32_Phdr;
 /// Read during each walk, and written during a fork, so that no child starts with the loader's lock held.
 static mut WALKS: libc::pthread_rwlock_t = libc::PTHREAD_RWLOCK_INITIALIZER;
 
+/// A walk can be waiting, through the loader's lock, for an allocator that the forking thread has locked already.
+const FORK_PATIENCE_SECONDS: u64 = 1;
+
+thread_local!(static HAS_STOPPED_WALKS: Cell<bool> = const { Cell::new(false) });
+
 extern "C" fn before_fork() {
-    // SAFETY: the lock is initialised, and is touched only through these calls.
-    unsafe { libc::pthread_rwlock_wrlock(&raw mut WALKS) };
+    unsafe extern "C" {
+        fn pthread_rwlock_timedwrlock(lock: *mut libc::pthread_rwlock_t, deadline: *const libc::timespec) -> c_int;
+    }
+    // SAFETY: a zeroed time is valid. The lock is initialised, and is touched only through these calls.
+    unsafe {
+        let mut deadline: libc::timespec = std::mem::zeroed();
+        libc::clock_gettime(libc::CLOCK_REALTIME, &mut deadline);
+        deadline.tv_sec = (deadline.tv_sec as u64 + FORK_PATIENCE_SECONDS) as _;
+        HAS_STOPPED_WALKS.set(pthread_rwlock_timedwrlock(&raw mut WALKS, &deadline) == 0);
+    }
 }
 
 extern "C" fn in_parent() {
-    // SAFETY: `before_fork` locked it on this thread.
-    unsafe { libc::pthread_rwlock_unlock(&raw mut WALKS) };
+    if HAS_STOPPED_WALKS.get() {
+        // SAFETY: `before_fork` locked it on this thread.
+        unsafe { libc::pthread_rwlock_unlock(&raw mut WALKS) };
+    }
 }
 
 extern "C" fn in_child() {
     // SAFETY: the child has no other thread.
     unsafe { WALKS = libc::PTHREAD_RWLOCK_INITIALIZER };
+}
+
+/// Runs `work`, which may take the loader's lock, while other threads wait to fork.
+///
+/// # Safety
+///
+/// `work` must not fork.
+pub unsafe fn without_forks<T>(work: impl FnOnce() -> T) -> Option<T> {
+    struct Unlock;
+    impl Drop for Unlock {
+        fn drop(&mut self) {
+            // SAFETY: this thread has locked it.
+            unsafe { libc::pthread_rwlock_unlock(&raw mut WALKS) };
+        }
+    }
+    static WATCH_FORKS: std::sync::Once = std::sync::Once::new();
+    // SAFETY: the handlers only take and free the lock, which is initialised.
+    let _unlock = unsafe {
+        WATCH_FORKS.call_once(|| _ = libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)));
+        (libc::pthread_rwlock_rdlock(&raw mut WALKS) == 0).then(|| Unlock)?
+    };
+    Some(work())
 }
 
 /// Visits each object until `visit` gives an answer. The program comes first. `visit` must not allocate, panic or fork.
@@ -92,14 +130,8 @@ fn walk<T>(mut visit: impl FnMut(&Entry<'_>) -> Option<T>) -> Option<T> {
         answer = visit(&Entry { is_program: std::mem::take(&mut is_first), ..entry });
         answer.is_some()
     };
-    static WATCH_FORKS: std::sync::Once = std::sync::Once::new();
-    // SAFETY: the handlers only take and free the lock, which is initialised. `each` takes the pointer for what it is.
-    unsafe {
-        WATCH_FORKS.call_once(|| _ = libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)));
-        (libc::pthread_rwlock_rdlock(&raw mut WALKS) == 0).then_some(())?;
-        libc::dl_iterate_phdr(Some(each), (&raw mut until_answered).cast());
-        libc::pthread_rwlock_unlock(&raw mut WALKS);
-    }
+    // SAFETY: `each` takes the pointer for what it is, and `visit` does not fork.
+    unsafe { without_forks(|| libc::dl_iterate_phdr(Some(each), (&raw mut until_answered).cast())) };
     answer
 }
 
@@ -168,19 +200,6 @@ pub fn changes() -> Changes {
     walk(|entry| Some(entry.changes)).unwrap_or_default()
 }
 
-/// Copies bytes of some object, up to the end of their segment. Returns how many.
-pub fn read(address: u64, into: &mut [u8]) -> usize {
-    let copy = |entry: &Entry<'_>| {
-        let segment = entry.loaded_at(address).filter(|segment| segment.flags & libc::PF_R != 0)?;
-        let len = (segment.addresses.end - address).min(into.len() as u64) as usize;
-        // SAFETY: the source is mapped and readable while the loader's lock is held. A slot that the loader binds
-        // meanwhile may be torn, and any bytes are valid.
-        unsafe { libc::memcpy(into.as_mut_ptr().cast(), address as *const c_void, len) };
-        Some(len)
-    };
-    walk(copy).unwrap_or(0)
-}
-
 impl Object {
     /// The addresses of its segments of this type that have all these flags.
     pub fn segments(&self, kind: u32, flags: u32) -> impl Iterator<Item = Range<u64>> {
@@ -200,8 +219,12 @@ impl Object {
         self.segments(libc::PT_LOAD, libc::PF_R).filter(is_constant)
     }
 
-    /// Runs `work` with its segments mapped, unless it has been unloaded. `work` must not allocate, panic or fork.
-    pub fn while_loaded<T>(&self, mut work: impl FnMut() -> T) -> Option<T> {
+    /// Runs `work` with its segments mapped, unless it has been unloaded.
+    ///
+    /// # Safety
+    ///
+    /// `work` must not allocate, panic or fork.
+    pub unsafe fn while_loaded<T>(&self, mut work: impl FnMut() -> T) -> Option<T> {
         walk(|entry| (*entry.path == *self.path && entry.segments().eq(self.segments.iter().cloned())).then(&mut work))
     }
 }

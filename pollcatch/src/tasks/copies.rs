@@ -21,15 +21,15 @@ unsafe fn text_bytes(object: &Object) -> impl Iterator<Item = &[u8]> {
     texts(object).map(|Range { start, end }| unsafe { std::slice::from_raw_parts(start as _, (end - start) as usize) })
 }
 
-/// `None` if the object has been unloaded. `test` must not allocate.
-fn has(object: &Object, test: impl Fn(&[u8]) -> bool) -> Option<bool> {
-    // SAFETY: it is held loaded.
-    object.while_loaded(|| unsafe { text_bytes(object) }.any(&test))
+/// `None` if the object has been unloaded.
+fn has_tokio(object: &Object) -> Option<bool> {
+    // SAFETY: it is held loaded, and the search allocates nothing.
+    unsafe { object.while_loaded(|| text_bytes(object).any(linked::has_tokio)) }
 }
 
-/// `test` must not allocate.
 pub(crate) fn program_has(test: impl Fn(&[u8]) -> bool) -> bool {
-    objects::program().and_then(|program| has(&program, test)) == Some(true)
+    // SAFETY: the program is never unloaded.
+    objects::program().is_some_and(|program| unsafe { text_bytes(&program) }.any(test))
 }
 
 /// The Tokios in the program, or in the object that holds this code. Any other object has none.
@@ -78,5 +78,5 @@ fn unreached(object: &Object) -> Option<Vec<String>> {
     // Our own object holds a Tokio only for the sake of the program's, and `tasks::stand_in` speaks for that.
     let is_ours =
         object.holds(unreached as *const () as u64) || object.path.to_string_lossy().contains("/libpollcatch");
-    Some((!is_ours && has(object, linked::has_tokio)?).then(name).into_iter().collect())
+    Some((!is_ours && has_tokio(object)?).then(name).into_iter().collect())
 }

@@ -122,8 +122,11 @@ impl Prober {
         ensure(word(OWNER) != 0 && state() == 0, "the header's fields")?;
         if cfg!(tokio_unstable) {
             let location = word(entry(LOCATION_OFFSET));
-            let is_mapped = asprof_sys::objects::holding(location).is_some();
-            // SAFETY: the address is in a loaded object, and only a number is read there.
+            let last = location.saturating_add(size_of::<std::panic::Location<'_>>() as u64 - 1);
+            let is_mapped = asprof_sys::objects::holding(table).is_some_and(|ours| {
+                ours.segments(libc::PT_LOAD, libc::PF_R).any(|part| part.contains(&location) && part.contains(&last))
+            });
+            // SAFETY: all of it is in the object that holds this code, and only a number is read there.
             let is_ours = is_mapped
                 && location % 8 == 0
                 && unsafe { (*(location as *const std::panic::Location<'_>)).line() == line };

@@ -67,9 +67,10 @@ fn is_inside_function(address: u64) -> bool {
     unsafe extern "C" {
         fn _Unwind_FindEnclosingFunction(after: *mut c_void) -> *mut c_void;
     }
-    // SAFETY: it only looks the address up in the unwind tables.
-    let start = unsafe { _Unwind_FindEnclosingFunction((address + 1) as *mut c_void) } as u64;
-    start != 0 && start != address
+    // SAFETY: it only looks the address up in the unwind tables. Before GCC 12, it takes the loader's lock for that.
+    let start =
+        unsafe { objects::without_forks(|| _Unwind_FindEnclosingFunction((address + 1) as *mut c_void) as u64) };
+    start.is_some_and(|start| start != 0 && start != address)
 }
 
 /// The object's task tables.

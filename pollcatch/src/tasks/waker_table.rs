@@ -29,9 +29,9 @@ pub(super) fn find() -> Option<u64> {
 /// Whether the table's first function adds one to a task's count, which is 64 in its state, and returns this very table.
 fn clones_a_task(table: u64) -> bool {
     let (mut word, mut code) = ([0; 8], [0; CLONE_LEN]);
-    objects::read(table, &mut word);
+    crate::os::read(table, &mut word);
     let clone = u64::from_ne_bytes(word);
-    objects::read(clone, &mut code);
+    crate::os::read(clone, &mut code);
     // mov eax, 64 or push 64, then lock xadd [rdi], REGISTER
     let is_counting = |at: usize| {
         let has_64 = code[..at].windows(2).any(|bytes| matches!(bytes, [0xb8..=0xbf | 0x6a, 64]));

@@ -16,9 +16,9 @@ fn readable_len(object: &Object, address: u64) -> Option<u64> {
 /// Up to `len` bytes.
 fn copy_of(object: &Object, address: u64, len: u64) -> Option<Vec<u8>> {
     let mut bytes = vec![0; len.min(readable_len(object, address)?) as usize];
-    // SAFETY: the source is mapped and readable while the object is loaded, and any bytes are valid.
-    let copy = || unsafe { libc::memcpy(bytes.as_mut_ptr().cast(), address as *const c_void, bytes.len()) };
-    object.while_loaded(copy)?;
+    // SAFETY: the source is mapped and readable while the object is loaded, and any bytes are valid. The copy is all that
+    // runs under the loader's lock.
+    unsafe { object.while_loaded(|| libc::memcpy(bytes.as_mut_ptr().cast(), address as *const c_void, bytes.len())) }?;
     Some(bytes)
 }
 
@@ -49,8 +49,8 @@ fn table(object: &Object, address: u64, end: u64) -> Option<Table> {
         // SAFETY: the program is never unloaded, and this segment is never written.
         Bytes::Mapped(unsafe { std::slice::from_raw_parts(address as *const u8, len as usize) })
     } else {
-        // SAFETY: `len` was cut to a readable segment, and the object is held loaded.
-        let len = object.while_loaded(|| unsafe { records_len(object, address, len) })?;
+        // SAFETY: `len` was cut to a readable segment, and the object is held loaded. `records_len` only reads.
+        let len = unsafe { object.while_loaded(|| records_len(object, address, len)) }?;
         Bytes::Copied(copy_of(object, address, len)?.into())
     };
     Some(Table { address, bytes })
@@ -134,7 +134,7 @@ pub(super) fn program() -> Option<u32> {
 /// Up to `len` bytes of some module's code or data.
 pub(super) fn copy(address: u64, len: u64) -> Vec<u8> {
     let mut bytes = vec![0; len as usize];
-    let len = objects::read(address, &mut bytes);
+    let len = crate::os::read(address, &mut bytes);
     bytes.truncate(len);
     bytes
 }
