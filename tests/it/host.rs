@@ -221,3 +221,54 @@ fn dlopen_still_searches_the_programs_runpath() {
         assert!(!unsafe { libc::dlopen(c"LATE.so".as_ptr(), libc::RTLD_NOW) }.is_null());
     });
 }
+
+/// The library's own hook reads the process's maps and the new file's symbols, after each load.
+#[test]
+fn dlopen_reads_no_more_than_it_does_without_a_catcher() {
+    let reads_in_a_loop = || {
+        let reads = || {
+            let counts = std::fs::read_to_string("/proc/thread-self/io").unwrap();
+            counts.lines().find_map(|line| line.strip_prefix("syscr: ")).unwrap().parse::<u64>().unwrap()
+        };
+        let before = reads();
+        for _ in 0..100 {
+            // SAFETY: the library has no constructors, and nothing of it is used.
+            assert_eq!(unsafe { libc::dlclose(libc::dlopen(c"LATE.so".as_ptr(), libc::RTLD_NOW)) }, 0);
+        }
+        (reads() - before) / 100
+    };
+    isolated(|| {
+        let alone = reads_in_a_loop();
+        let _catcher = Catcher::builder("a.jfr").start().unwrap();
+        assert_eq!((reads_in_a_loop(), alone.min(1)), (alone, 1));
+    });
+}
+
+/// async-profiler opens each object's table of imports for good, so that is the most that may be open.
+#[test]
+fn we_leave_no_page_writable_that_the_bare_library_does_not() {
+    let writable = || {
+        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+        let mut bytes = std::collections::BTreeMap::<&str, u64>::new();
+        for line in maps.lines().filter(|line| line.contains(" rw-p ") || line.contains(" rwxp ")) {
+            let address = |place| u64::from_str_radix(line.split(['-', ' ']).nth(place).unwrap(), 16).unwrap();
+            line.find('/').inspect(|&path| *bytes.entry(&line[path..]).or_default() += address(1) - address(0));
+        }
+        format!("{bytes:#?}")
+    };
+    isolated_with(&[("ASPROF_LIB", real_library().as_os_str())], || {
+        let bare = in_forked_child(|| {
+            let path = std::ffi::CString::new(real_library().to_str().unwrap()).unwrap();
+            // SAFETY: the library exports this function with this type.
+            unsafe {
+                let init = libc::dlsym(libc::dlopen(path.as_ptr(), libc::RTLD_NOW), c"asprof_init".as_ptr());
+                std::mem::transmute::<*mut libc::c_void, extern "C" fn()>(init)();
+            }
+            std::fs::write("bare", writable()).map_or(1, |()| 0)
+        });
+        let _catcher = Catcher::builder("a.jfr").start().unwrap();
+        in_task(|| planted_sleep(ms(30)));
+        assert!(bare == 0 && writable().contains("libc.so"));
+        assert_eq!(writable(), std::fs::read_to_string("bare").unwrap());
+    });
+}

@@ -228,6 +228,28 @@ fn a_forked_child_is_refused_and_leaves_the_parents_file_whole() {
 }
 
 #[test]
+fn a_forked_child_loads_libraries_and_runs_their_exit_handlers() {
+    unsafe extern "C" {
+        fn __cxa_atexit(handler: extern "C" fn(*mut c_void), argument: *mut c_void, object: *const u8) -> i32;
+    }
+    extern "C" fn leave_a_trace(_: *mut c_void) {
+        std::fs::write("handler-ran", "").unwrap();
+    }
+    static ANOTHER_OBJECT: u8 = 0;
+
+    isolated(|| {
+        // SAFETY: the handler has the type that is called, and the object is only compared.
+        unsafe { __cxa_atexit(leave_a_trace, std::ptr::null_mut(), &ANOTHER_OBJECT) };
+        let recording = Profiler::load().unwrap().start(&Config::new("a.jfr").wall(ms(5))).unwrap();
+        // SAFETY: the library has no constructors.
+        let load = || i32::from(unsafe { libc::dlopen(c"LATE.so".as_ptr(), libc::RTLD_NOW) }.is_null());
+        assert_eq!((in_forked_child(load), std::fs::exists("handler-ran").unwrap()), (0, true));
+        recording.stop().unwrap();
+        assert_eq!(chunks("a.jfr", |_| {}), 1);
+    });
+}
+
+#[test]
 fn a_forked_child_may_drop_the_catcher() {
     isolated(|| {
         let mut catcher = Some(Catcher::builder("a.jfr").on_long_poll(|_| {}).start().unwrap());

@@ -104,3 +104,14 @@ fn a_folder_is_judged_by_its_files_contents() {
     scene.decode("report old --since 2001-01-01 --until 2001-01-02").says(1, &["none of the recording"]);
     record_with(program().arg("victims").env("POLLCATCH_CLOCK", "sundial")).ran.says(0, &["sundial is ignored"]);
 }
+
+#[test]
+#[ignore = "needs root"]
+fn two_containers_with_the_same_thread_ids_have_tracks_of_their_own() {
+    let scene = in_shell("for name in a b; do mkdir $name; unshare -pf --mount-proc -w $name $0 victims; done");
+    let polls = scene.json("longpolls . 149ms");
+    assert!(polls.len() >= 2 && polls.iter().all(|poll| poll["thread_id"] == 1), "{polls:?}");
+    scene.decode("export . --format perfetto -o trace").says(0, &[]);
+    let trace = fs::read(scene.dir.path().join("trace")).unwrap();
+    assert_eq!(String::from_utf8_lossy(&trace).matches("cases 1, of process 1 on").count(), 2);
+}

@@ -190,3 +190,26 @@ impl Call {
         (owner != 0 && (1..65_536).contains(&users)).then_some(owner)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::os::fd::AsRawFd;
+
+    #[test]
+    fn calls_on_files_name_their_file() {
+        let (path, file) = (c"/etc/shop.toml".as_ptr() as u64, tempfile::NamedTempFile::new().unwrap());
+        let calls = [
+            (RENAMEAT, [0, path], Some("/etc/shop.toml")),
+            (libc::SYS_faccessat2, [0, path], Some("/etc/shop.toml")),
+            #[cfg(target_arch = "x86_64")]
+            (libc::SYS_readlink, [path, 0], Some("/etc/shop.toml")),
+            (SENDFILE, [file.as_raw_fd() as u64, 0], file.path().to_str()),
+            (libc::SYS_io_uring_enter, [0, 0], None),
+        ];
+        for (number, [first, second], target) in calls {
+            let wait = Call { number, arguments: [first, second, 0, 0, 0, 0], sp: 0, pc: 0 }.wait(0, true);
+            assert_eq!((wait.kind, wait.target.as_deref()), (WaitKind::File, target), "call {number}");
+        }
+    }
+}
