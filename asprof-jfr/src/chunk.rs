@@ -47,6 +47,9 @@ struct Layout<'a> {
     id: u64,
     kind: usize,
     steps: Vec<Step<'a>>,
+    /// If the wanted fields come first and in order, as async-profiler has them: how many are integers, and whether a
+    /// string follows.
+    in_order: Option<(usize, bool)>,
 }
 
 #[derive(Clone, Copy)]
@@ -255,11 +258,10 @@ impl<'a> Chunk<'a> {
                 _ => Step::Skip(field),
             };
             let last_wanted = positions.into_iter().flatten().max()?;
-            Some(Layout {
-                id: class.id,
-                kind,
-                steps: class.fields[..=last_wanted].iter().enumerate().map(step).collect(),
-            })
+            let steps: Vec<Step<'a>> = class.fields[..=last_wanted].iter().enumerate().map(step).collect();
+            let ints = (0..).zip(&steps).take_while(|(at, step)| matches!(step, Step::Int(slot) if slot == at)).count();
+            let in_order = matches!(steps[ints..], [] | [Step::Text]).then_some((ints, ints < steps.len()));
+            Some(Layout { id: class.id, kind, steps, in_order })
         };
         let layouts: Vec<Layout<'a>> = types.iter().enumerate().filter_map(layout).collect();
         let mut input = Cursor(&self.bytes[HEADER_LEN..]);
@@ -271,34 +273,49 @@ impl<'a> Chunk<'a> {
                     Err(error) => return Some(Err(error)),
                 };
                 if let Some(layout) = layouts.iter().find(|layout| layout.id == id) {
-                    let mut values = Values { kind: layout.kind, ints: [0; N], bytes: &[] };
-                    let event = self.decode(layout, fields, &mut values).and_then(|()| build(&values));
+                    let values = match self.decode_in_order(layout, fields, input) {
+                        Some(values) => Ok(values),
+                        None => self.decode(layout, fields),
+                    };
+                    let event = values.and_then(|values| build(&values));
                     return Some(event.map_err(|fault| self.error(fault, fields.0)));
                 }
             },
         )
     }
 
+    /// The quick way, in which values stay in registers. `rest` is what follows the record.
     #[inline(always)]
-    fn decode<const N: usize>(
+    fn decode_in_order<const N: usize>(
         &self,
         layout: &Layout<'a>,
-        mut input: Cursor<'a>,
-        values: &mut Values<'a, N>,
-    ) -> Decoded<()> {
+        fields: Cursor<'a>,
+        rest: Cursor<'a>,
+    ) -> Option<Values<'a, N>> {
+        let (count, has_text) = layout.in_order?;
+        // An integer is read a word at a time, so the cursor goes on past the record.
+        let mut input = Cursor(&self.bytes[self.bytes.len() - rest.0.len() - fields.0.len()..]);
+        let mut ints = [0; N];
+        for (slot, int) in ints.iter_mut().enumerate() {
+            if slot < count {
+                *int = input.int().ok()?;
+            }
+        }
+        let bytes = if has_text { input.raw_text().ok()? } else { &[] };
+        (input.0.len() >= rest.0.len()).then_some(Values { kind: layout.kind, ints, bytes })
+    }
+
+    #[inline(never)]
+    fn decode<const N: usize>(&self, layout: &Layout<'a>, mut input: Cursor<'a>) -> Decoded<Values<'a, N>> {
+        let mut values = Values { kind: layout.kind, ints: [0; N], bytes: &[] };
         for step in &layout.steps {
             match *step {
                 Step::Int(slot) => values.ints[slot] = input.int()?,
                 Step::Text => values.bytes = input.raw_text()?,
-                Step::Skip(field) => {
-                    // A copy, so that the cursor can stay in registers.
-                    let mut skipping = input;
-                    self.constants.metadata.skip_field(field, &mut skipping, 0)?;
-                    input = skipping;
-                }
+                Step::Skip(field) => self.constants.metadata.skip_field(field, &mut input, 0)?,
             }
         }
-        Ok(())
+        Ok(values)
     }
 }
 

@@ -39,7 +39,9 @@ impl<'a> Cursor<'a> {
         let word = self.0.first_chunk().map_or(u64::MAX, |word| u64::from_le_bytes(*word));
         let last_bytes = !word & 0x8080_8080_8080_8080;
         if last_bytes == 0 {
-            return self.int_by_bytes();
+            // Through a copy, so that the cursor can stay in registers.
+            let mut copy = *self;
+            return copy.int_by_bytes().inspect(|_| *self = copy);
         }
         // Keeps the bytes up to the first last one, then closes the gaps between their 7-bit groups.
         self.0 = &self.0[last_bytes.trailing_zeros() as usize / 8 + 1..];

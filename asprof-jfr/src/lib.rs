@@ -25,6 +25,7 @@
 
 #![forbid(unsafe_code)]
 
+mod buffer;
 mod chunk;
 mod constants;
 mod cursor;

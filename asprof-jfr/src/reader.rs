@@ -1,5 +1,6 @@
 //! Splits the input into chunks, and finds the next one after damage.
 
+use crate::buffer::Buffer;
 use crate::constants::Constants;
 use crate::cursor::Cursor;
 use crate::error::{Decoded, Fault};
@@ -14,12 +15,12 @@ const START: &[u8] = b"FLR\0\0\x02\0";
 const MAX_CHUNK_LEN: usize = 1 << 30;
 const MAX_SEARCH_LEN: usize = 64 << 20;
 const MAX_ERRORS: u32 = 64;
+
 /// Reads chunks from a file or a stream, holding one at a time.
 pub struct Reader<R> {
     input: R,
-    buffer: Vec<u8>,
-    /// The first byte of `buffer` that has not been passed, and its offset in the input.
-    start: usize,
+    buffer: Buffer,
+    /// Where the bytes that are held start in the input.
     offset: u64,
     /// The input has ended or failed. A failure is reported after the chunks that precede it.
     ended: Option<Result<(), std::io::Error>>,
@@ -44,8 +45,7 @@ impl<R: Read> Reader<R> {
     pub fn new(input: R) -> Reader<R> {
         Reader {
             input,
-            buffer: Vec::new(),
-            start: 0,
+            buffer: Buffer::default(),
             offset: 0,
             ended: None,
             done: false,
@@ -67,12 +67,12 @@ impl<R: Read> Reader<R> {
         }
         match self.advance() {
             Ok(Some(header)) => {
-                let (start, offset) = (self.start, self.offset);
+                let offset = self.offset;
                 let nanos_per_tick = (1_000_000_000 << 32) / header.ticks_per_second.max(1);
-                self.pass(header.len);
+                self.offset += header.len as u64;
                 self.previous = header.finished.then_some(header);
                 Ok(Some(Chunk {
-                    bytes: &self.buffer[start..self.start],
+                    bytes: self.buffer.pass(header.len),
                     offset,
                     header,
                     nanos_per_tick,
@@ -170,7 +170,7 @@ impl<R: Read> Reader<R> {
     }
 
     fn read_tables(&mut self, header: &Header) -> Decoded<()> {
-        let chunk = &self.buffer[self.start..][..header.len];
+        let chunk = &self.buffer.held()[..header.len];
         let (0, mut record) = Cursor(&chunk[header.metadata_offset..]).record()? else {
             return Err(Fault::Damaged(&"there is no metadata where it should be"));
         };
@@ -203,21 +203,19 @@ impl<R: Read> Reader<R> {
     }
 
     fn held(&self) -> &[u8] {
-        &self.buffer[self.start..]
+        self.buffer.held()
     }
 
     fn pass(&mut self, len: usize) {
-        self.start += len;
+        self.buffer.pass(len);
         self.offset += len as u64;
     }
 
-    /// Holds at least `len` bytes, unless the input ends first. The buffer grows only as bytes arrive.
+    /// Holds at least `len` bytes, unless the input ends first.
     fn fill(&mut self, len: usize) -> &[u8] {
-        let missing = len.saturating_sub(self.held().len());
-        if missing > 0 && self.ended.is_none() {
-            self.buffer.drain(..std::mem::take(&mut self.start));
-            match self.input.by_ref().take(missing as u64).read_to_end(&mut self.buffer) {
-                Ok(read) if read == missing => {}
+        if self.ended.is_none() {
+            match self.buffer.fill(&mut self.input, len) {
+                Ok(true) => {}
                 result => self.ended = Some(result.map(drop)),
             }
         }
