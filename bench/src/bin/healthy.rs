@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use benchmarks::{bytes_in, ms, new_runtime, our_usage, planted_sleep};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 /// Prints our threads' use of the machine over this time.
@@ -12,6 +13,14 @@ fn watch(what: &str, seconds: u64) -> Result<()> {
     let (share, wakes) =
         ((cpu_after - cpu).as_secs_f64() * 100.0 / seconds as f64, (sleeps_after - sleeps) as f64 / seconds as f64);
     println!("{what:12}{share:.3}% of a core, {wakes:.1} wake-ups a second");
+    Ok(())
+}
+
+/// The same, with the bytes that were written to this folder.
+fn watch_a_minute(what: &str, dir: &Path) -> Result<()> {
+    let before = bytes_in(dir)?;
+    watch(what, 60)?;
+    println!("{:12}{} KB", "", (bytes_in(dir)? - before) / 1000);
     Ok(())
 }
 
@@ -57,6 +66,8 @@ fn main() -> Result<()> {
     let sleeper = std::thread::spawn(|| percent_to_wake(20));
     watch("healthy", 20)?;
     println!("{:12}{:.3}% for a thread that only wakes as often", "", sleeper.join().expect("it does not panic")?);
+    std::thread::sleep(ms(30_000));
+    watch_a_minute("later", dir.path())?;
 
     runtime.spawn(async {
         loop {
@@ -64,10 +75,7 @@ fn main() -> Result<()> {
             tokio::time::sleep(ms(179)).await;
         }
     });
-    for minute in ["first minute", "next minute"] {
-        let before = bytes_in(dir.path())?;
-        watch(minute, 60)?;
-        println!("{:12}{} KB", "", (bytes_in(dir.path())? - before) / 1000);
-    }
+    watch_a_minute("long polls", dir.path())?;
+    watch_a_minute("next minute", dir.path())?;
     Ok(catcher.stop()?)
 }

@@ -253,3 +253,17 @@ test("a diff page names its recordings, and shows a wait that only moved", async
   assert.ok(header.includes(before) && header.includes(after), header);
   assert.ok((await texts(page, "#changes td:first-child")).includes("moved"));
 });
+
+test("a diff page has a row for each kind of change, and a poll names its span", async () => {
+  execFileSync(`${TARGET}/examples/make_changes`, { cwd: dir });
+  const diff = await open(["diff", `${dir}/old.jfr`, `${dir}/new.jfr`], { viewport: { width: 390, height: 800 } });
+  const expected = { added: "new", grown: "worse", mended: "gone", shrunk: "better", steady: "same", stray: "unsure" };
+  for (const [name, change] of Object.entries(expected)) {
+    const cells = await diff.locator("#changes tr", { hasText: `make_changes::${name}` }).locator("td").allTextContents();
+    assert.deepEqual([cells[0], /a minute/.test(cells[2]), /a minute/.test(cells[3])], [change, !["added", "stray"].includes(name), name !== "mended"]);
+  }
+  assert.ok(await diff.evaluate(() => document.documentElement.scrollWidth <= innerWidth));
+  const page = await open(["report", `${dir}/old.jfr`]);
+  await page.click("#polls tbody tr");
+  assert.match(await page.textContent("#detail"), /during request.*request_id.\d+/);
+});
