@@ -84,17 +84,20 @@ pub fn with_place(frame: &Frame) -> String {
     frame.place().map_or_else(|| name(frame), |place| format!("{}  {}", name(frame), short_path(&place)))
 }
 
-/// The innermost `async` body of the program's, which is where a call can be moved to another thread.
+/// Where the program's code last stops awaiting and starts calling, which is where a call can be moved to another thread.
 ///
-/// Such a body is named like a closure, but is called by a `poll` function or by another body.
+/// That is its innermost `async` body, or a callback that a library's future runs. Such a body is named like a closure,
+/// but is called by a `poll` function or by another body.
 pub fn async_caller<'a>(stack: &'a [Arc<Frame>], own: &[String]) -> Option<&'a Frame> {
-    let (mut is_polled, mut found) = (false, None);
+    let (mut is_polled, mut in_library_future, mut found) = (false, false, None);
     for frame in stack.iter().rev() {
         let is_body = is_polled && closure_depth(&frame.symbol) > 0;
-        if is_body && owner(frame, own) == Owner::Own {
+        is_polled = is_body || function(&frame.symbol).rsplit("::").next().is_some_and(|last| last.starts_with("poll"));
+        if owner(frame, own) != Owner::Own {
+            in_library_future |= is_polled;
+        } else if std::mem::take(&mut in_library_future) || is_body {
             found = Some(&**frame);
         }
-        is_polled = is_body || function(&frame.symbol).rsplit("::").next().is_some_and(|last| last.starts_with("poll"));
     }
     found
 }
@@ -144,12 +147,31 @@ mod tests {
         calls(&symbols.iter().rev().map(|symbol| Arc::new(Frame::new(library(symbol), symbol))).collect::<Vec<_>>())
     }
 
-    #[test]
-    fn a_closure_is_not_taken_for_the_async_function_that_made_it() {
+    fn stack_of(symbols: &[(&str, u32)]) -> Vec<Arc<Frame>> {
         let frame = |&(symbol, line): &(&str, u32)| {
             let file = if symbol.starts_with("app") { "src/main.rs" } else { "/rustc/1/library/core/src/lib.rs" };
             Arc::new(Frame { file: Some(file.into()), line, ..Frame::new("app", symbol) })
         };
+        symbols.iter().map(frame).collect()
+    }
+
+    #[test]
+    fn a_body_that_only_awaits_a_librarys_future_has_no_call_to_move() {
+        for future in ["<core::future::Map<F> as core::future::Future>::poll", "core::serve::{{closure}}"] {
+            let stack = stack_of(&[
+                ("app::row", 3),
+                ("app::listing", 9),
+                ("core::ops::function::Fn::call", 1),
+                (future, 1),
+                ("app::middleware::{{closure}}", 20),
+                ("<core::pin::Pin<P> as core::future::Future>::poll", 1),
+            ]);
+            assert_eq!(async_caller(&stack, &[]), Some(&*stack[1]), "under {future}");
+        }
+    }
+
+    #[test]
+    fn a_closure_is_not_taken_for_the_async_function_that_made_it() {
         let symbols = [
             ("app::compare", 3),
             ("app::list::{{closure}}::{{closure}}", 9),
@@ -158,7 +180,7 @@ mod tests {
             ("app::handle::{{closure}}", 20),
             ("<core::pin::Pin<P> as core::future::Future>::poll", 1),
         ];
-        let stack: Vec<_> = symbols.iter().map(frame).collect();
+        let stack = stack_of(&symbols);
         assert_eq!(async_caller(&stack, &[]), Some(&*stack[3]));
         assert_eq!(folded(&stack, Some(0), &[])[1..3], ["from (1 std frame)", "from app::list  src/main.rs:9"]);
     }
