@@ -22,12 +22,14 @@ pub(super) type RawFunction = (Option<String>, Option<String>, u32);
 /// An object file, as the offset of its abbreviations.
 type ObjectFile = usize;
 
+/// An object file's index, if it is still kept, and the number of times that it has been built.
+type Index = (Option<Context<Section>>, u32);
+
 pub(super) struct Lines {
     sections: DwarfSections<Section>,
     /// Where each run of one object file's code starts, in order.
     starts: Vec<(u64, ObjectFile)>,
-    /// Each with the number of times that it has been built.
-    indexes: RefCell<BTreeMap<ObjectFile, (Option<Context<Section>>, u32)>>,
+    indexes: RefCell<BTreeMap<ObjectFile, Index>>,
     /// For units that refer to another object file's, as after GCC's LTO or `dwz`.
     whole: OnceCell<Option<Context<Section>>>,
     package: Option<DwarfPackage<Section>>,
