@@ -135,6 +135,8 @@ pub(super) fn program() -> Option<u32> {
 pub(super) fn copy(address: u64, len: u64) -> Vec<u8> {
     let mut bytes = vec![0; len as usize];
     let len = crate::os::read(address, &mut bytes);
+    #[cfg(all(test, target_arch = "aarch64"))]
+    let len = len.max(super::tests::read_under_qemu(address, &mut bytes));
     bytes.truncate(len);
     bytes
 }

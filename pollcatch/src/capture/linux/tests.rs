@@ -123,6 +123,12 @@ const WAITS: [(&str, fn()); 15] = [
     ("poll", || _ = black_box(unsafe { libc::poll(std::ptr::null_mut(), 0, -1) })),
 ];
 
+/// qemu has no `process_vm_readv`.
+#[cfg(target_arch = "aarch64")]
+pub(super) fn read_under_qemu(address: u64, into: &mut [u8]) -> usize {
+    std::os::unix::fs::FileExt::read_at(&std::fs::File::open("/proc/self/mem").unwrap(), into, address).unwrap_or(0)
+}
+
 /// Starts a thread that waits for ever, and returns its id and the top of its stack once it has stayed asleep.
 fn waiting(wait: fn()) -> (u32, u64) {
     let (send, ready) = mpsc::channel();
