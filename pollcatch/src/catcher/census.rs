@@ -1,5 +1,6 @@
 //! Takes snapshots of where the tasks wait, gives them names, and says which are worth writing.
 
+use super::last_census::LastCensus;
 use super::ledger::Ledger;
 use super::namer::Namer;
 use super::shared::Shared;
@@ -79,12 +80,13 @@ fn outline(group: &Group) -> (Option<u64>, Vec<Site>, u64) {
 #[derive(Default)]
 pub(super) struct Censor {
     /// The last census, and the polls that there had been by then.
-    last: Census,
+    last: LastCensus,
     polls: u64,
     /// When the time that they have taken will have come down to their share.
     paid_by: Ticks,
     /// The last that was written: when, its outline, and its sites that were stuck.
     written_at: Ticks,
+    written_unix_ns: i64,
     written: Vec<(Option<u64>, Vec<Site>, u64)>,
     stuck: Vec<Site>,
     /// Every site that has been written, and how many have been named.
@@ -121,16 +123,17 @@ impl Censor {
         let mut census = parting.unwrap_or_else(|| take(shared, |_| true));
         self.paid_by =
             self.paid_by.max(began) + rate.ticks(Duration::from_nanos(os::thread_cpu_ns() - cpu_ns)) * TIME_SHARE;
-        if census.at == Ticks::ZERO || (census.tasks == 0 && !has_parted && shared.stopping.load(Relaxed)) {
-            // The runtime has shut down. Its last snapshot stands, but for the waits that are known to have ended.
-            let (ledger, at) = (lock(&shared.ledger), self.last.at);
+        let has_shut_down =
+            census.at == Ticks::ZERO || (census.tasks == 0 && !has_parted && shared.stopping.load(Relaxed));
+        if has_shut_down {
+            // The last census from before the end stands, but for the waits that are known to have ended.
+            census = self.last.before_the_end(began).clone();
+            let (ledger, at) = (lock(&shared.ledger), std::mem::replace(&mut census.at, self.last.at() + Ticks(1)));
             let has_ended = |site: Site| ledger.taken.get(&site).is_some_and(|wait| wait.period.end > at);
-            for group in self.last.groups.iter_mut().filter(|group| group.branches.iter().any(|at| has_ended(at.site)))
-            {
+            for group in census.groups.iter_mut().filter(|group| group.branches.iter().any(|at| has_ended(at.site))) {
                 group.woken += std::mem::take(&mut group.count);
                 group.branches.iter_mut().for_each(|branch| (branch.longest, branch.overdue) = Default::default());
             }
-            census = Census { at: at + Ticks(1), ..self.last.clone() };
         }
         let branches = || census.groups.iter().flat_map(|group| &group.branches);
         if branches().any(|branch| branch.is_queued) {
@@ -157,9 +160,15 @@ impl Censor {
         let snapshot = is_due.then(|| {
             self.seen.extend(branches().map(|branch| branch.site));
             (self.written_at, self.written, self.stuck) = (census.at, outlines, stuck);
-            (self.complete(&census, shared, namer), urgency)
+            let mut snapshot = self.complete(&census, shared, namer);
+            if has_shut_down {
+                // Readers order snapshots by their time of day, which is less exact than a tick.
+                snapshot.unix_ns = snapshot.unix_ns.max(self.written_unix_ns + 1);
+            }
+            self.written_unix_ns = snapshot.unix_ns;
+            (snapshot, urgency)
         });
-        self.last = census;
+        self.last.set(census, is_asked);
         snapshot
     }
 

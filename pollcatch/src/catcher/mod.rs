@@ -14,6 +14,7 @@ mod census;
 mod cgroup;
 mod dispatcher;
 mod holders;
+mod last_census;
 mod ledger;
 mod live_waits;
 mod long_poll;
