@@ -100,6 +100,11 @@ fn visit(
 }
 
 impl Census {
+    /// How many tasks wait and have not been woken.
+    pub(crate) fn parked(&self) -> u64 {
+        self.groups.iter().map(|group| group.count).sum()
+    }
+
     /// Of the tasks that have been polled from `since` on, and whose runtime is `wanted`.
     pub(crate) fn take(
         since: Ticks,

@@ -17,10 +17,6 @@ pub(super) struct LastCensus {
     before_fall: Option<(Ticks, Census)>,
 }
 
-fn parked(census: &Census) -> u64 {
-    census.groups.iter().map(|group| group.count).sum()
-}
-
 fn is_recent(at: Ticks, now: Ticks) -> bool {
     now - at < Rate::get().ticks(ENDING)
 }
@@ -32,7 +28,7 @@ impl LastCensus {
 
     /// One that the program has asked for was not taken during its end.
     pub(super) fn set(&mut self, census: Census, is_asked: bool) {
-        let (now, has_fallen) = (census.at, parked(&census) * 2 < parked(&self.census));
+        let (now, has_fallen) = (census.at, census.parked() * 2 < self.census.parked());
         let before = std::mem::replace(&mut self.census, census);
         let earlier_fall = self.before_fall.take().filter(|&(at, _)| is_recent(at, now));
         self.before_fall = earlier_fall.or(has_fallen.then_some((now, before))).filter(|_| !is_asked);
@@ -54,7 +50,7 @@ mod tests {
         for &(ms, count, is_asked) in all {
             last.set(Census { at: at(ms), tasks: count, groups: vec![Group { count, ..Group::default() }] }, is_asked);
         }
-        parked(last.before_the_end(at(end)))
+        last.before_the_end(at(end)).parked()
     }
 
     #[test]

@@ -123,7 +123,7 @@ impl Catcher {
         if !is_forked_child() && self.shared.no_awaits.is_none() {
             let census = super::census::take(&self.shared, |_| true);
             // As `main` returns it drops its senders and guards, which wakes tasks that would have waited for ever.
-            let is_true = crate::awaits::WAKES.get() <= census.groups.iter().map(|group| group.count).sum();
+            let is_true = crate::awaits::WAKES.get() <= census.parked();
             *lock(&self.shared.parting) = Some(if is_true { census } else { Default::default() });
         }
     }
