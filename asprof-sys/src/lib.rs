@@ -32,6 +32,8 @@ mod locks;
 #[doc(hidden)]
 pub mod objects;
 #[cfg(target_os = "linux")]
+mod relro;
+#[cfg(target_os = "linux")]
 mod search;
 #[cfg(target_os = "linux")]
 mod shims;
@@ -46,7 +48,7 @@ pub use lifecycle::recovers_from_faults;
 pub use locks::{Closed, CommandLock, RegistryLock, closed};
 #[cfg(target_os = "linux")]
 #[doc(hidden)]
-pub use shims::set_events_only;
+pub use shims::{before_command, call_before_exit, set_events_only};
 #[cfg(target_os = "linux")]
 pub use signals::{lend_sigtrap, without_signals};
 

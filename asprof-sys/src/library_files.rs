@@ -1,7 +1,7 @@
 //! Stand-ins for the C functions through which the library uses files. They keep it off its host's descriptors.
 
 use crate::descriptors::{identity, raised};
-use crate::imports::Object;
+use crate::imports::Imports;
 use crate::locks::FORKED;
 use crate::signals::without_signals;
 use std::cell::Cell;
@@ -127,7 +127,7 @@ extern "C" fn lseek(fd: c_int, offset: libc::off_t, whence: c_int) -> libc::off_
 }
 
 /// Called before the library's first command.
-pub(crate) fn confine(library: &Object) {
+pub(crate) fn confine(library: &Imports) {
     let stand_ins = [
         ([c"open", c"open64"], open as *const ()),
         ([c"close"; 2], close as *const ()),

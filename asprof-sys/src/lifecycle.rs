@@ -1,9 +1,9 @@
 //! The library's life in the process: init, fork and exit.
 
-use crate::imports::Object;
+use crate::imports::Imports;
 use crate::locks::{COMMANDS, CommandLock, EXITING, FORKED, REGISTRY};
 use crate::search::{self, Places};
-use crate::{CURRENT, Library, LoadError, RECORDING, SHARED, UNSEARCHED, shims, signals};
+use crate::{CURRENT, Library, LoadError, RECORDING, SHARED, UNSEARCHED, relro, shims, signals};
 use std::ptr;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -62,7 +62,7 @@ fn published() -> Option<&'static Library> {
 
 fn publish(library: &'static Library) {
     // Handlers will point into this code, so a plugin that holds it must never be unloaded.
-    let own = Object::holding(publish as *const () as usize).filter(|object| !object.path.is_empty());
+    let own = Imports::holding(publish as *const () as usize).filter(|object| !object.path.is_empty());
     if let Some(path) = own.and_then(|object| std::ffi::CString::new(object.path).ok()) {
         // SAFETY: the path is a C string, and RTLD_NOLOAD runs no code.
         unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE) };
@@ -74,9 +74,15 @@ fn publish(library: &'static Library) {
 
 /// The caller holds the command lock.
 fn initialise(library: &'static Library) -> &'static Library {
-    let object = Object::holding(library.execute as usize);
+    let object = Imports::holding(library.execute as usize);
     // If someone else has initialised it, its exit handler is already registered.
     GUARDS_EXIT.store(object.as_ref().is_some_and(shims::confine) && !SHARED.load(Relaxed), Relaxed);
+    // Whoever else loaded it may have tracers running, and so keeps the pages open.
+    if let Some(object) = object.as_ref().filter(|_| !SHARED.load(Relaxed)) {
+        relro::watch(object);
+    }
+    // An exit during `init` must wait for it, before the library's destructors run.
+    register_exit_handler();
     // SAFETY: the lock serialises `execute` and `init`, the command is a C string, and the writer may be null.
     signals::around_init(object.as_ref(), || unsafe {
         // Any command sets where the library logs, which is stdout until then.
@@ -84,8 +90,9 @@ fn initialise(library: &'static Library) -> &'static Library {
         (library.init)();
     });
     shims::protect_program();
+    shims::undo_side_effects();
     // The library finds its own code by its path, and skips these.
-    let is_findable = |object: Object| !object.path.contains(':') && !object.path.starts_with("/proc/");
+    let is_findable = |object: Imports| !object.path.contains(':') && !object.path.starts_with("/proc/");
     RECOVERS_FROM_FAULTS.store(object.is_some_and(is_findable), Relaxed);
     library
 }

@@ -1,13 +1,14 @@
 //! Stand-ins for the C functions through which the library would touch its host.
 
 use crate::descriptors::identity;
-use crate::imports::Object;
+use crate::imports::Imports;
 use crate::locks::FORKED;
 use std::cell::Cell;
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Mutex, OnceLock};
 
 /// The C library's `strtok` keeps one position for the whole process.
 unsafe extern "C" fn strtok(text: *mut c_char, separators: *const c_char) -> *mut c_char {
@@ -39,7 +40,7 @@ unsafe extern "C" fn at_exit(handler: ExitHandler, argument: *mut c_void, object
 }
 
 /// Called before the library's first command. Returns whether its exit handlers will stay out of a forked child.
-pub(crate) fn confine(library: &Object) -> bool {
+pub(crate) fn confine(library: &Imports) -> bool {
     crate::library_files::confine(library);
     // SAFETY: each has the type and the meaning of the function that it replaces.
     unsafe {
@@ -53,26 +54,84 @@ type Dlopen = unsafe extern "C" fn(*const c_char, c_int) -> *mut c_void;
 /// The loader's `dlopen`, and the library's hook for it.
 static DLOPENS: [AtomicUsize; 2] = [const { AtomicUsize::new(0) }; 2];
 
-/// Whether a recording is running that takes no samples, and whether a library has been loaded since it began.
+/// Whether a recording is running that takes no samples.
 static IS_BLIND: AtomicBool = AtomicBool::new(false);
-static HAS_MISSED_LOAD: AtomicBool = AtomicBool::new(false);
+/// How many objects had been loaded when the library was last told.
+static LOADS_TOLD: AtomicU64 = AtomicU64::new(0);
 
 /// Says whether the recording holds only events. The library is then spared reading each new library's symbols.
 pub fn set_events_only(is_so: bool) {
     IS_BLIND.store(is_so, Relaxed);
-    if !is_so && HAS_MISSED_LOAD.swap(false, Relaxed) {
+    if !is_so {
         tell_hook();
     }
 }
 
+/// Has the library read and hook the objects that are new.
 fn tell_hook() {
+    /// One thread at a time, so that no page is closed while the library writes to it.
+    static TELLING: Mutex<()> = Mutex::new(());
     let [real, hook] = DLOPENS.each_ref().map(|function| function.load(Acquire));
     // In a forked child the hook's lock may be held for good, and during exit its tables are freed.
-    if hook != 0 && hook != real && crate::locks::closed().is_none() {
+    if hook == 0 || hook == real || crate::locks::closed().is_some() {
+        return;
+    }
+    // A constructor can call `dlopen` under the loader's lock, which the hook takes. So no thread may wait here.
+    let Ok(_telling) = TELLING.try_lock() else { return };
+    loop {
+        let loads = crate::objects::changes().loads;
+        if LOADS_TOLD.swap(loads, Relaxed) == loads {
+            return;
+        }
         // SAFETY: the hook has this type. Opening the C library again only makes it read the symbols of whatever is new.
         unsafe {
             std::mem::transmute::<usize, Dlopen>(hook)(c"libc.so.6".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD)
         };
+        undo_side_effects();
+    }
+}
+
+/// Called whenever the library has hooked objects. Each gets the loader's own `dlopen` back, and its pages are closed.
+///
+/// Through the library's hook, an object's `dlopen` would not search that object's RUNPATH.
+pub(crate) fn undo_side_effects() {
+    let [real, hook] = DLOPENS.each_ref().map(|function| function.load(Acquire));
+    if hook != 0 && hook != real && !crate::SHARED.load(Relaxed) {
+        for object in crate::objects::all() {
+            let Some(imports) = Imports::of(&object) else { continue };
+            // SAFETY: the object is held loaded, and this allocates nothing. `real` is the loader's `dlopen`.
+            unsafe { object.while_loaded(|| imports.restore(c"dlopen", hook, real)) };
+        }
+    }
+    crate::relro::close();
+}
+
+/// Called with each command, before the library gets it.
+pub fn before_command(command: &CStr) {
+    crate::relro::before_command(command);
+    // A library's own `dlopen` passes us by.
+    if !IS_BLIND.load(Relaxed) {
+        tell_hook();
+    }
+}
+
+/// Has the program's own calls of `exit` call this first, before any exit handler.
+pub fn call_before_exit(callback: fn()) {
+    static CALLBACK: OnceLock<fn()> = OnceLock::new();
+    extern "C" fn exit(status: c_int) -> ! {
+        if let Some(callback) = CALLBACK.get() {
+            callback();
+        }
+        // SAFETY: this is the call that the program made.
+        unsafe { libc::exit(status) }
+    }
+    // If this code were in the program, the call above would come back here.
+    let program = crate::objects::program().filter(|program| !program.holds(exit as *const () as u64));
+    if let Some(program) = program.as_ref().and_then(Imports::of)
+        && CALLBACK.set(callback).is_ok()
+    {
+        // SAFETY: it has the type and the meaning of the function that it replaces.
+        unsafe { program.redirect(c"exit", exit as *const () as usize) };
     }
 }
 
@@ -81,10 +140,8 @@ fn tell_hook() {
 unsafe extern "C" fn dlopen(name: *const c_char, flags: c_int) -> *mut c_void {
     // SAFETY: that is the loader's function, and the caller keeps to its terms.
     let handle = unsafe { std::mem::transmute::<usize, Dlopen>(DLOPENS[0].load(Acquire))(name, flags) };
-    match IS_BLIND.load(Relaxed) {
-        _ if handle.is_null() => {}
-        true => HAS_MISSED_LOAD.store(true, Relaxed),
-        false => tell_hook(),
+    if !handle.is_null() && !IS_BLIND.load(Relaxed) {
+        tell_hook();
     }
     handle
 }
@@ -122,7 +179,7 @@ static DAEMON: AtomicUsize = AtomicUsize::new(0);
 /// Called after the library's `init` has hooked the object that this code is part of.
 pub(crate) fn protect_program() {
     STDERR.store(identity(libc::STDERR_FILENO).unwrap_or(0), Relaxed);
-    let Some(program) = Object::holding(protect_program as *const () as usize).filter(|_| cfg!(target_env = "gnu"))
+    let Some(program) = Imports::holding(protect_program as *const () as usize).filter(|_| cfg!(target_env = "gnu"))
     else {
         return;
     };
@@ -140,13 +197,15 @@ pub(crate) fn protect_program() {
         // If this code is in a shared library, only the program itself can call with the program's RUNPATH.
         let host = crate::objects::program().and_then(|first| first.segments(libc::PT_LOAD, 0).next());
         let host =
-            host.and_then(|segment| Object::holding(segment.start as usize)).filter(|_| !program.path.is_empty());
-        host.iter().filter(|_| real_dlopen != 0).for_each(|host| _ = host.redirect(c"dlopen", real_dlopen));
+            host.and_then(|segment| Imports::holding(segment.start as usize)).filter(|_| !program.path.is_empty());
+        if let Some(host) = host.as_ref().filter(|_| real_dlopen != 0) {
+            host.redirect(c"dlopen", real_dlopen);
+        }
         if real_daemon != 0 {
             DAEMON.store(real_daemon, Release);
-            host.iter()
-                .chain([&program])
-                .for_each(|object| _ = object.redirect(c"daemon", daemon as *const () as usize));
+            for object in host.iter().chain([&program]) {
+                object.redirect(c"daemon", daemon as *const () as usize);
+            }
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Keeps the host's signals from our threads, and the library's from the host.
 
-use crate::imports::Object;
+use crate::imports::Imports;
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::mem::zeroed;
@@ -67,7 +67,7 @@ static TRAP_HANDLER: OnceLock<libc::sigaction> = OnceLock::new();
 static FAULT_HANDLER: OnceLock<(usize, Range<usize>)> = OnceLock::new();
 
 /// Runs the library's `init`, and undoes what that does to the host's handlers.
-pub(crate) fn around_init(library: Option<&Object>, init: impl FnOnce()) {
+pub(crate) fn around_init(library: Option<&Imports>, init: impl FnOnce()) {
     let (sigio, trap) = (action(libc::SIGIO), action(libc::SIGTRAP));
     init();
     // The library needs SIGIO only to interrupt a sleep, which the program's own handler does as well.
@@ -89,6 +89,9 @@ pub(crate) fn around_init(library: Option<&Object>, init: impl FnOnce()) {
 pub fn lend_sigtrap() {
     TRAP_HANDLER.get().inspect(|handler| set_action(libc::SIGTRAP, handler));
 }
+
+/// The fault of a page that is mapped, but lacks the right.
+const SEGV_ACCERR: c_int = 2;
 
 type Handler = unsafe extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
 
@@ -137,6 +140,9 @@ unsafe extern "C" fn on_fault(signal: c_int, info: *mut libc::siginfo_t, context
         #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
         let pc = 0;
         if code.contains(&pc) && (*info).si_code > 0 {
+            if (*info).si_code == SEGV_ACCERR && crate::relro::reopen_after_fault((*info).si_addr().addr()) {
+                return;
+            }
             let stack = (*saved).uc_stack;
             let is_on_it = (&raw const stack).addr().wrapping_sub(stack.ss_sp.addr()) < stack.ss_size;
             if is_on_it && disable_alternate_stack(&*saved) {

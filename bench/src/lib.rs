@@ -1,7 +1,9 @@
 //! What the benchmarks share. `docs/performance.md` has their methods and results.
 
+use pollcatch_analysis::PollExt;
 use anyhow::{Context, Result, ensure};
-use pollcatch_report::{Analysis, Findings, Poll};
+use pollcatch_read::{Analysis, Findings};
+use pollcatch_format::Poll;
 use std::hint::black_box;
 use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
@@ -192,7 +194,7 @@ pub fn wrk(url: &str, connections: u32, seconds: u64) -> Result<Load> {
     Ok(Load {
         requests: word("requests in", 0).context("no count")?.parse()?,
         per_second: word("Requests/sec", 1).context("no rate")?.parse()?,
-        p99_us: pollcatch_report::text::parse_duration(p99).map_err(anyhow::Error::msg)?.as_secs_f64() * 1e6,
+        p99_us: pollcatch_analysis::text::parse_duration(p99).map_err(anyhow::Error::msg)?.as_secs_f64() * 1e6,
     })
 }
 

@@ -1,11 +1,10 @@
 //! Any bytes, through each parser of payloads, side files, durations and symbols.
 #![no_main]
 
-use pollcatch_report::format::{
-    AwaitsV1, CoverageV3, EndedPoll, FuturePollV1, FutureV1, JournalV1, Logged, Names, PollV1, PollV2, PollV4,
-    ProcessV1, Seen,
-};
-use pollcatch_report::{Frame, SideFile, Stack, symbols, text};
+use pollcatch_analysis::{PollExt, frames, text};
+use pollcatch_format::{AwaitsV2, CoverageV3, EndedPoll, FuturePollV1, FutureV1, JournalV1, Logged, Names, PollV1, PollV2, PollV4, ProcessV1, Seen};
+use pollcatch_stacks::{Frame, Stack, symbols};
+use pollcatch_read::SideFile;
 use std::sync::Arc;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
@@ -17,7 +16,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     FuturePollV1::decode(bytes).inspect(|poll| assert!(poll.encode().len() <= 2048));
     let mut names = Names::default();
     names.add(bytes);
-    AwaitsV1::decode(bytes, &mut names, &mut Vec::new());
+    AwaitsV2::decode(bytes, &mut names, &mut Vec::new());
     let current = PollV4::decode(PollV4::NAME, bytes).map(|record| {
         let mut poll = record.outline(bytes.len() as i64);
         record.fill(&mut poll, &mut names);
@@ -36,11 +35,11 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         .map(|line| line.split_once('\t').unwrap_or(("app", line)))
         .map(|(library, symbol)| Arc::new(Frame::new(library, symbol)))
         .collect();
-    let place = symbols::culprit(&stack, &[]).map(|(place, _)| place);
+    let place = frames::culprit(&stack, &[]).map(|(place, _)| place);
     let _ = (
-        symbols::folded(&stack, place, &[]),
-        symbols::excuses(&stack),
-        symbols::is_stripped(&stack),
-        symbols::passes_through(&stack, &stack[0].symbol),
+        frames::folded(&stack, place, &[]),
+        frames::excuses(&stack),
+        frames::is_stripped(&stack),
+        frames::passes_through(&stack, &stack[0].symbol),
     );
 });

@@ -2,11 +2,11 @@
 
 use asprof_jfr::Chunk;
 use clap::Args;
+use jiff::Timestamp;
 use jiff::civil::{DateTime, Time};
-use jiff::{Timestamp, tz::TimeZone};
-use pollcatch_report::Poll;
-use pollcatch_report::format::Seen;
-use pollcatch_report::text::parse_duration;
+use jiff::tz::TimeZone;
+use pollcatch_analysis::text::parse_duration;
+use pollcatch_format::{Poll, Seen};
 use std::collections::BTreeSet;
 
 #[derive(Debug, Default, Args)]

@@ -1,6 +1,6 @@
 //! Names the lines that block a Tokio runtime, from JFR recordings.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod cli;
 mod commands;

@@ -2,13 +2,14 @@
 
 use anstream::AutoStream;
 use anyhow::{Context, Result, ensure};
-use pollcatch_report::Stack;
-use pollcatch_report::text::{is_active, printable, short_path};
+use pollcatch_analysis::text::{is_active, printable, short_path};
+use pollcatch_stacks::Stack;
 use serde::Serialize;
 use std::fs::File;
 use std::io::{self, BufWriter, Read, Write};
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 /// A failure to write the results. Unlike a failure to read, it ends the command.
 #[derive(Debug)]

@@ -6,11 +6,13 @@ use crate::output;
 use crate::sources::Inputs;
 use anyhow::{Result, bail};
 use asprof_jfr::Chunk;
-use pollcatch_report::format::Seen;
-use pollcatch_report::symbols::{self, DebugFiles};
-use pollcatch_report::text::Nanos;
-use pollcatch_report::waits::{Finding, Snapshot, Waits};
-use pollcatch_report::{Analysis, Coverage, Options, Poll, Source, Stack};
+use pollcatch_analysis::text::Nanos;
+use pollcatch_analysis::waits::{Finding, Waits};
+use pollcatch_analysis::{Coverage, PollExt, frames};
+use pollcatch_format::{Poll, Seen, Snapshot, Source};
+use pollcatch_read::{Analysis, Options};
+use pollcatch_stacks::Stack;
+use pollcatch_stacks::symbols::{self, DebugFiles};
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 
@@ -100,12 +102,12 @@ impl Reading {
                 left_out += is_poll;
                 return;
             }
-            debug.name_frames(&mut poll);
+            debug.name_stacks(poll.stacks_mut());
             poll.settle();
             poll.samples.iter().for_each(|sample| own_crates.borrow_mut().see(&sample.stack));
             // Looking at every stack would be slow, and a program that is stripped is so in all of them.
             let first = poll.samples.first().filter(|_| stripped.is_none() && (kept < 1000 || kept % 1000 == 0));
-            if let Some(sample) = first.filter(|sample| symbols::is_stripped(&sample.stack)) {
+            if let Some(sample) = first.filter(|sample| frames::is_stripped(&sample.stack)) {
                 stripped = Some(if sample.stack[0].address.is_some() { STRIPPED } else { STRIPPED_FOR_GOOD });
             }
             kept += is_poll;
@@ -117,7 +119,7 @@ impl Reading {
             for mut snapshot in snapshots.into_iter().filter(is_kept) {
                 debug.name_stacks(snapshot.stacks_mut());
                 has_unnamed_awaits =
-                    has_unnamed_awaits || snapshot.stacks_mut().any(|stack| symbols::is_stripped(stack));
+                    has_unnamed_awaits || snapshot.stacks_mut().any(|stack| frames::is_stripped(stack));
                 snapshot.stacks_mut().for_each(|stack| own_crates.borrow_mut().see(stack));
                 waits.add(snapshot);
             }
@@ -197,6 +199,11 @@ impl Reading {
             None => return None,
         };
         Some(format!("Awaits were not watched, because {reason}."))
+    }
+
+    /// What to say if any awaits went unseen: all of them, or those inside some futures.
+    pub fn unseen_awaits(&self) -> Option<String> {
+        self.no_awaits().or_else(|| self.waits.explain_hidden())
     }
 
     /// What to say if there are none. It never claims that none were long unless polls were seen.

@@ -3,7 +3,7 @@
 use crate::filter::Filter;
 use crate::output::usage_error;
 use clap::Args;
-use pollcatch_report::text::parse_duration;
+use pollcatch_analysis::text::parse_duration;
 use std::path::PathBuf;
 use std::time::Duration;
 

@@ -2,8 +2,8 @@
 
 use crate::model::{Busy, CauseJson, Change, Diff, Item, Report};
 use anstyle::{AnsiColor, Style};
-use pollcatch_report::sum;
-use pollcatch_report::text::{Nanos, counted, printable};
+use pollcatch_analysis::sum;
+use pollcatch_analysis::text::{Nanos, counted, printable};
 use std::io::{self, Write};
 
 const PLAIN: Style = Style::new();

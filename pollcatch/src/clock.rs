@@ -1,7 +1,7 @@
 //! Raw ticks now, conversion later.
 
 use crate::os;
-use pollcatch_report::format::Interval;
+use pollcatch_format::Interval;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -17,7 +17,7 @@ impl Ticks {
 
     /// This, times `part` over `whole`.
     pub(crate) fn scaled(self, part: Ticks, whole: Ticks) -> Ticks {
-        Ticks(pollcatch_report::scale(self.0, part.0, whole.0))
+        Ticks(pollcatch_analysis::scale(self.0, part.0, whole.0))
     }
 }
 
@@ -115,7 +115,7 @@ fn asked_for() -> Option<String> {
 
 pub(crate) fn warn_of_unknown_choice() {
     if let Some(clock) = asked_for().filter(|clock| clock != "monotonic") {
-        let clock = pollcatch_report::text::printable(&clock);
+        let clock = pollcatch_analysis::text::printable(&clock);
         crate::warn::warn(format_args!("POLLCATCH_CLOCK={clock} is ignored; its only value is `monotonic`"));
     }
 }

@@ -1,7 +1,8 @@
 //! Every label in use, so that a thread can publish its current one with a single store, and a recording can list them.
 
 use std::collections::BTreeSet;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{OnceLock, PoisonError, RwLock};
 
 const OTHER: &str = "(other)";
@@ -20,7 +21,7 @@ pub(crate) struct Label {
 impl Label {
     #[inline]
     pub(crate) fn new(text: &'static str) -> Label {
-        let first = (text.as_ptr().addr() as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 51;
+        let first = crate::hash::spread(text.as_ptr().addr() as u64) >> 51;
         let mut entries = (first as usize..).take(32).map(|index| TABLE[index % TABLE.len()].get_or_init(|| text));
         let published = if text.is_empty() { Some(&"") } else { entries.find(|entry| std::ptr::eq(**entry, text)) };
         if published.is_none() && !OVERFLOWED.load(Relaxed) {

@@ -39,66 +39,67 @@
 #![deny(unsafe_code)]
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
-mod awaits;
+#[cfg(feature = "tokio")]
+mod attributes;
 mod bucket;
 #[allow(unsafe_code)]
 mod capture;
 mod catcher;
 #[allow(unsafe_code)]
 mod clock;
-#[cfg(feature = "tokio")]
-mod deadline;
-#[cfg(feature = "tokio")]
-mod entry;
 mod environment;
+mod export;
+mod hash;
+mod hot_path;
 mod labels;
 pub mod measure;
+mod namer;
 #[allow(unsafe_code)]
 mod os;
-mod poll;
-#[cfg(has_tables)]
+#[allow(unsafe_code)]
+mod patch;
+#[cfg(supported)]
 mod preload;
+mod snapshots;
 #[cfg(feature = "spans")]
 mod span_layer;
 mod spans;
-#[allow(unsafe_code)]
-mod tasks;
+mod state;
+mod sync;
 #[cfg(feature = "tokio")]
-mod test_guard;
+mod tokio_hooks;
 #[cfg(feature = "tower")]
 pub mod tower;
 mod warn;
+mod watchdog;
+mod workers;
 mod wrap;
 
 pub use asprof::{self, Error, ErrorKind};
-pub use catcher::{Catcher, CatcherBuilder, Counters, LongPoll, Tasks, WaitFinding, counters, tasks};
+pub use catcher::{Catcher, CatcherBuilder, Tasks, counters, tasks};
+pub use export::{LongPoll, WaitFinding};
+pub use hot_path::polls::{after_poll_hook, allow_blocking, before_poll_hook};
 pub use labels::intern_label;
 #[cfg(feature = "upload")]
 pub use object_store;
-pub use poll::{after_poll_hook, allow_blocking, before_poll_hook};
+#[doc(inline)]
+pub use pollcatch_format::Activity;
 #[cfg(feature = "tokio")]
 pub use pollcatch_macros::{main, test};
-#[doc(inline)]
-pub use pollcatch_report::Activity;
 #[doc(hidden)]
-#[cfg(has_tables)]
+#[cfg(supported)]
 pub use preload::on_load as __preloaded;
 #[cfg(feature = "spans")]
 pub use span_layer::SpanLayer;
+pub use state::Counters;
 #[cfg(feature = "tokio")]
-pub use tasks::{instrument, spawn};
+pub use tokio_hooks::{instrument, spawn};
 pub use wrap::{CatchPolls, FutureExt};
 
 /// What the macros expand to. It may change in any release.
 #[doc(hidden)]
 #[cfg(feature = "tokio")]
 pub mod __private {
-    pub use crate::entry::run_main;
-    pub use crate::test_guard::run_test;
+    pub use crate::attributes::{run_main, run_test};
     pub use tokio;
-}
-
-/// No lock here guards anything that a panic could leave half done.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

@@ -1,18 +1,37 @@
 //! What runs in a program that was built without us, once `pollcatch-preload` has been loaded into it.
 
-use crate::environment::{self, switch, variable};
-use crate::tasks;
+use crate::catcher::{self, CatcherBuilder, from_environment};
+use crate::environment::{switch, variable};
+use crate::patch;
+use crate::state::Flag;
+use crate::sync::lock;
 use crate::warn::warn;
+use pollcatch_tokio_abi::linked;
 use std::io::Write;
-use std::sync::Once;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{LazyLock, Mutex, Once, OnceLock};
+use std::time::Duration;
+
+/// An exit waits this long for a start that is under way.
+const LONGEST_START: Duration = Duration::from_secs(10);
+
+/// The environment is read before `main`, while no other thread can be changing it.
+static ROSTER: OnceLock<Option<PathBuf>> = OnceLock::new();
+static BUILDER: Mutex<Option<CatcherBuilder>> = Mutex::new(None);
+/// The process in which the first task was polled, or 0.
+static STARTER: AtomicU32 = AtomicU32::new(0);
+static IS_STARTING: LazyLock<Flag> = LazyLock::new(Flag::default);
 
 /// Tells `pollcatch-decoder run` of this process, if that started it. `what` is `recorded`, `linked`, or why it is neither.
 fn enrol(what: &str) -> bool {
     let program = std::env::current_exe().unwrap_or_default();
     let name = program.file_name().unwrap_or_default().display().to_string();
-    let line = format!("{}\t{}\t{what}\n", std::process::id(), pollcatch_report::text::printable(&name));
-    let roster = variable("POLLCATCH_ROSTER").and_then(|path| std::fs::File::options().append(true).open(path).ok());
+    let line = format!("{}\t{}\t{what}\n", std::process::id(), pollcatch_analysis::text::printable(&name));
+    let roster = ROSTER
+        .get_or_init(|| variable("POLLCATCH_ROSTER").map(PathBuf::from))
+        .as_ref()
+        .and_then(|path| std::fs::File::options().append(true).open(path).ok());
     roster.is_some_and(|mut roster| roster.write_all(line.as_bytes()).is_ok())
 }
 
@@ -24,34 +43,69 @@ fn give_up(reason: &str) {
 
 /// Called before `main`. It starts no thread and takes no signal, since the program may never run a task, or fork first.
 pub fn on_load() {
-    if !tasks::program_has(pollcatch_report::linked::has_tokio) || !switch("POLLCATCH", true) {
+    if !patch::program_has(linked::has_tokio) || !switch("POLLCATCH", true) {
         return;
-    } else if tasks::program_has(pollcatch_report::linked::has_pollcatch) {
+    }
+    if patch::program_has(linked::has_pollcatch) {
         enrol("linked");
         return;
     }
-    tasks::IS_PRELOADED.store(true, Relaxed);
-    tasks::stand_in().unwrap_or_else(give_up);
+    ROSTER.get_or_init(|| variable("POLLCATCH_ROSTER").map(PathBuf::from));
+    patch::set_preloaded(on_task);
+    if let Err(reason) = patch::hook_tasks() {
+        return give_up(reason);
+    }
+    let (mut builder, _) = from_environment::builder(None, None);
+    if let Err(error) = catcher::warm_up(&mut builder) {
+        return give_up(&error.to_string());
+    }
+    *lock(&BUILDER) = Some(builder);
+    // A return from `main` runs the main thread's destructors before any exit handler.
+    thread_local!(static AT_EXIT: WaitForStart = const { WaitForStart });
+    AT_EXIT.with(|_| {});
+    asprof_sys::call_before_exit(wait_for_start);
 }
 
-/// Called before a task is polled with no `Catcher` running. The first tasks wait for the start, so that none is missed.
+struct WaitForStart;
+
+impl Drop for WaitForStart {
+    fn drop(&mut self) {
+        wait_for_start();
+    }
+}
+
+/// A short program can end while async-profiler is loading. Its exit handlers must not run until that is done.
+fn wait_for_start() {
+    if STARTER.load(Relaxed) == std::process::id() {
+        IS_STARTING.wait_until_clear(LONGEST_START);
+    }
+}
+
+/// Called before a task is polled with no `Catcher` running. That task goes on at once, and is timed.
 #[cold]
-pub(crate) fn on_task() {
+fn on_task() {
     static START: Once = Once::new();
-    let start = || match environment::builder(None, None).0.start() {
-        // The process's exit stops it.
-        Ok(catcher) => _ = (std::mem::ManuallyDrop::new(catcher), enrol("recorded")),
-        Err(error) => give_up(&error.to_string().replace('\n', " ")),
-    };
+    if START.is_completed() || asprof::is_forked_child() {
+        return;
+    }
     // A child that was forked during the start would wait for it for ever.
-    static STARTER: AtomicU32 = AtomicU32::new(0);
-    let is_starter = || {
-        STARTER
-            .compare_exchange(0, std::process::id(), Relaxed, Relaxed)
-            .err()
-            .is_none_or(|id| id == std::process::id())
-    };
-    if !START.is_completed() && !asprof::is_forked_child() && is_starter() {
+    let starter = STARTER.compare_exchange(0, std::process::id(), Relaxed, Relaxed);
+    if starter.is_ok() || starter == Err(std::process::id()) {
         START.call_once(|| _ = std::panic::catch_unwind(start));
+    }
+}
+
+fn start() {
+    let Some(builder) = lock(&BUILDER).take() else { return };
+    let done = |result: Result<(), asprof::Error>| {
+        match result {
+            Ok(()) => _ = enrol("recorded"),
+            Err(error) => give_up(&error.to_string().replace('\n', " ")),
+        }
+        IS_STARTING.set(false);
+    };
+    IS_STARTING.set(true);
+    if let Err(error) = catcher::start_in_background(builder, done) {
+        done(Err(error));
     }
 }

@@ -1,9 +1,9 @@
 //! The `tracing-subscriber` layer that gives each long poll its spans.
 
+use crate::hot_path::polls;
 use crate::spans::shard;
-use crate::{lock, poll};
-use pollcatch_report::Span;
-use pollcatch_report::text::prefix;
+use crate::sync::lock;
+use pollcatch_format::{Span, prefix};
 use std::fmt::{self, Write};
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use tracing::field::{Field, Visit};
@@ -121,7 +121,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for SpanLayer {
 
     #[inline]
     fn on_enter(&self, id: &Id, _: Context<'_, S>) {
-        let Some(slot) = poll::own_slot() else { return };
+        let Some(slot) = polls::own_slot() else { return };
         let depth = slot.span_depth.load(Relaxed);
         slot.spans.get(depth).inspect(|top| top.store(id.into_u64(), Relaxed));
         slot.span_depth.store(depth + 1, Release);
@@ -129,7 +129,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for SpanLayer {
 
     #[inline]
     fn on_exit(&self, id: &Id, _: Context<'_, S>) {
-        let Some(slot) = poll::own_slot() else { return };
+        let Some(slot) = polls::own_slot() else { return };
         let depth = slot.span_depth.load(Relaxed);
         let open = &slot.spans[..depth.min(slot.spans.len())];
         // Guards may be dropped in any order, and a span may have been entered before the thread had a slot.

@@ -1,7 +1,7 @@
 //! Which `tracing` spans a thread is in. The thread publishes their ids, and the watchdog looks up the rest.
 
-use crate::poll::Slot;
-use pollcatch_report::Span;
+use crate::hot_path::Slot;
+use pollcatch_format::Span;
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
@@ -19,7 +19,7 @@ const MAX_LEN: usize = 768;
 const MAX_DEPTH: usize = 64;
 
 pub(crate) fn shard(id: u64) -> &'static Shard {
-    &SHARDS[(id.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 58) as usize]
+    &SHARDS[(crate::hash::spread(id) >> 58) as usize]
 }
 
 /// The spans of the slot's thread, the outermost first. It waits for no lock.

@@ -8,8 +8,9 @@
 //! let by_route = CatchPollsLayer::new(|request: &Request| pollcatch::intern_label(&request.route));
 //! ```
 
+use crate::hot_path::PollKind;
+use crate::hot_path::polls::Wrapped;
 use crate::labels::Label;
-use crate::poll::{Kind, Wrapped};
 use crate::{CatchPolls, FutureExt};
 use std::task::{Context, Poll};
 
@@ -71,7 +72,7 @@ impl<Request, S: tower_service::Service<Request>, L: RequestLabel<Request>> towe
     fn call(&mut self, request: Request) -> Self::Future {
         let label = self.label.label(&request);
         // A service can block before it returns its future, too.
-        let _call = Wrapped::enter(Kind::Wrapped, Label::new(label), None);
+        let _call = Wrapped::enter(PollKind::Wrapped, Label::new(label), None, crate::patch::current_id);
         self.inner.call(request).catch_polls(label)
     }
 }

@@ -1,8 +1,9 @@
 //! Wrappers for futures, which work on any executor.
 
+use crate::hot_path::PollKind;
+use crate::hot_path::polls::Wrapped;
 use crate::labels::Label;
 use crate::measure::{Measure, Profile};
-use crate::poll::{Kind, Wrapped};
 use std::panic::Location;
 use std::pin::Pin;
 use std::task::{Context, Poll};
@@ -14,7 +15,7 @@ pub trait FutureExt: Future + Sized {
     /// Inside a task's poll or another wrapped future's, only the outermost is recorded, with its whole length and the label of the innermost
     /// wrapped future that took most of it. For a label made at run time, see [`intern_label`](crate::intern_label).
     fn catch_polls(self, label: &'static str) -> CatchPolls<Self> {
-        CatchPolls::new(self, Kind::Wrapped, label, None)
+        CatchPolls::new(self, PollKind::Wrapped, label, None)
     }
 
     /// Yields the output with [`Stats`](crate::measure::Stats) of where the time went. It needs no async-profiler.
@@ -48,7 +49,7 @@ pin_project_lite::pin_project! {
     pub struct CatchPolls<F> {
         #[pin]
         future: F,
-        kind: Kind,
+        kind: PollKind,
         label: Label,
         spawned_at: Option<&'static Location<'static>>,
     }
@@ -57,7 +58,7 @@ pin_project_lite::pin_project! {
 impl<F> CatchPolls<F> {
     pub(crate) fn new(
         future: F,
-        kind: Kind,
+        kind: PollKind,
         label: &'static str,
         spawned_at: Option<&'static Location<'static>>,
     ) -> CatchPolls<F> {
@@ -71,7 +72,7 @@ impl<F: Future> Future for CatchPolls<F> {
     #[inline]
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<F::Output> {
         let this = self.project();
-        let _poll = Wrapped::enter(*this.kind, *this.label, *this.spawned_at);
+        let _poll = Wrapped::enter(*this.kind, *this.label, *this.spawned_at, crate::patch::current_id);
         this.future.poll(context)
     }
 }

@@ -68,9 +68,10 @@ fn stress_no_wake_is_lost_and_no_task_is_leaked() {
             .map(|_| mpsc::channel())
             .map(|(sender, errands)| (sender, std::thread::spawn(|| help(errands))))
             .unzip();
-        let (mut catcher, token, mut random) = (None, Arc::new(()), fastrand::Rng::with_seed(21));
-        for round in 0..6 {
-            let (runtime, lock) = (runtime(round % 4), Arc::default());
+        let (token, mut random) = (Arc::new(()), fastrand::Rng::with_seed(21));
+        let start = || Catcher::builder("stress.jfr").start().unwrap();
+        for round in 0..4 {
+            let (runtime, lock, catcher) = (runtime(2 + round), Arc::default(), start());
             // An output that nobody takes lives until its task is freed.
             let spawn = |seed| {
                 runtime.spawn(chores(helpers.clone(), Arc::clone(&lock), seed).map({
@@ -79,19 +80,31 @@ fn stress_no_wake_is_lost_and_no_task_is_leaked() {
                 }))
             };
             let tasks: Vec<_> = (0..300).map(|_| spawn(random.u64(..))).collect();
-            catcher = catcher.take().is_none().then(|| Catcher::builder("stress.jfr").start().unwrap());
             runtime.block_on(async {
                 for task in tasks {
-                    random.bool().then(|| task.abort());
+                    if random.bool() {
+                        task.abort();
+                    }
                     let _ = tokio::time::timeout(ms(100_000), task).await.expect("a wake was lost");
                 }
             });
-            (0..100).for_each(|_| drop(spawn(random.u64(..))));
+            let counters = catcher.counters();
+            assert!(counters.polls > 150 && counters.workers_watched >= 2 && pollcatch::tasks().parked().is_some());
+            // These tasks and their wakers outlive one `Catcher`, and meet the next.
+            let late: Vec<_> = (0..100).map(|_| spawn(random.u64(..))).collect();
+            drop(catcher);
+            let _next = start();
+            for task in late.into_iter().take(50) {
+                let _ =
+                    runtime.block_on(async { tokio::time::timeout(ms(100_000), task).await }).expect("a wake was lost");
+            }
         }
         drop(helpers);
         threads.into_iter().for_each(|thread| thread.join().unwrap());
         assert_eq!(Arc::strong_count(&token), 1);
-        assert!(analyse(".").coverage.polls_seen.tasks > 300);
+        // No record outlasts its task.
+        let _catcher = start();
+        assert_eq!(pollcatch::tasks().parked(), Some(0));
     });
 }
 
@@ -111,7 +124,7 @@ fn a_future_that_wakes_the_waker_which_it_replaces_still_parks() {
             tokio::spawn(future::join(fussy, tokio::time::sleep(ms(20))));
             tokio::time::sleep(ms(300)).await;
         });
-        assert!((1..=4).contains(&polls.load(SeqCst)), "{polls:?}");
+        assert_eq!(polls.load(SeqCst), 2, "once at its start, and once for the timer");
     });
 }
 
@@ -135,6 +148,71 @@ fn tasks_and_on_wait_answer_while_every_worker_is_blocked() {
         assert!(findings.recv_timeout(ms(60_000)).unwrap().contains("wants_the_key"));
         assert_eq!(pollcatch::counters().unwrap().stuck_tasks, 3);
         barrier.wait();
+    });
+}
+
+async fn wants_a_foreign_key(key: Arc<async_lock::Mutex<()>>) {
+    drop(key.lock().await);
+}
+
+#[test]
+fn awaits_inside_our_own_wrappers_are_seen_and_counted_once() {
+    isolated(|| {
+        use pollcatch::FutureExt as _;
+        let _catcher = Catcher::builder("a.jfr").start().unwrap();
+        let (key, foreign) = (Arc::new(tokio::sync::Mutex::new(())), Arc::new(async_lock::Mutex::new(())));
+        let (runtime, _guards) = (runtime(0), (key.blocking_lock(), foreign.lock_blocking()));
+        runtime.spawn(wants_the_key(key.clone()).measure());
+        runtime.spawn(wants_a_foreign_key(foreign.clone()).profile("foreign"));
+        runtime.block_on(tokio::task::yield_now());
+        let listed = pollcatch::tasks().to_string();
+        let parts = [
+            "2 of 2 tasks parked",
+            "1 task at it::awaits::wants_the_key ",
+            "1 task at it::awaits::wants_a_foreign_key ",
+        ];
+        assert!(parts.iter().all(|part| listed.contains(part)) && !listed.contains("measured"), "{listed}");
+    });
+}
+
+#[test]
+fn a_warm_poll_that_clones_and_wakes_allocates_nothing() {
+    isolated(|| {
+        let _catcher = Catcher::builder("a.jfr").start().unwrap();
+        let (runtime, lock, rounds) = (runtime(0), Arc::new(tokio::sync::Mutex::new(())), Arc::new(AtomicU32::new(0)));
+        for _ in 0..3 {
+            let (lock, rounds) = (lock.clone(), rounds.clone());
+            let work = async move {
+                loop {
+                    let _guard = lock.lock().await;
+                    let mut is_first = true;
+                    let by_hand = future::poll_fn(|context| {
+                        if !std::mem::take(&mut is_first) {
+                            return Poll::Ready(());
+                        }
+                        let clone = context.waker().clone();
+                        clone.wake();
+                        Poll::Pending
+                    });
+                    by_hand.await;
+                    rounds.fetch_add(1, SeqCst);
+                }
+            };
+            runtime.spawn(FuturesUnordered::from_iter([work]).count());
+        }
+        // A stall of the machine makes a wait long, and the stack that ends such a wait is new once.
+        let allocations = runtime.block_on(async {
+            let mut counts = Vec::with_capacity(10);
+            for batch in 1..=10 {
+                let before = crate::hooks::allocations();
+                while rounds.load(SeqCst) < batch * 2000 {
+                    tokio::task::yield_now().await;
+                }
+                counts.push(crate::hooks::allocations() - before);
+            }
+            counts
+        });
+        assert!(allocations[0] > 0 && allocations.iter().filter(|&&count| count == 0).count() >= 6, "{allocations:?}");
     });
 }
 

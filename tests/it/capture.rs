@@ -2,8 +2,8 @@
 
 use crate::support::*;
 use pollcatch::{Catcher, allow_blocking};
-use pollcatch_report::format::Gap;
-use pollcatch_report::{Verdict, blame};
+use pollcatch_analysis::{PollExt, Verdict, blame};
+use pollcatch_format::Gap;
 use std::hint::black_box;
 use std::io::{Read, Write};
 use std::os::fd::AsRawFd;

@@ -3,7 +3,8 @@
 use crate::support::*;
 use asprof::{Clock, Config, ErrorKind, Profiler};
 use pollcatch::{Activity, Catcher, FutureExt, allow_blocking};
-use pollcatch_report::Source;
+use pollcatch_analysis::PollExt;
+use pollcatch_format::Source;
 use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
@@ -134,7 +135,7 @@ fn allowed_calls_excuse_only_their_own_time() {
         catcher.stop().unwrap();
         let findings = analyse(".");
         assert!(only_poll_in(&findings, "planted_spin").excused);
-        let causes = pollcatch_report::causes::rank(&findings.polls, &[]).causes;
+        let causes = pollcatch_analysis::causes::rank(&findings.polls, &[]).causes;
         assert_eq!(
             causes.iter().map(|cause| &*cause.key.culprit.as_ref().unwrap().function).collect::<Vec<_>>(),
             ["it::support::planted_sleep"]

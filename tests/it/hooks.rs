@@ -7,7 +7,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::time::Instant;
 
-fn sample_while(clock: Clock, work: impl FnOnce()) -> pollcatch_report::Findings {
+fn sample_while(clock: Clock, work: impl FnOnce()) -> pollcatch_read::Findings {
     let recording = Profiler::load().unwrap().start(&Config::new("a.jfr").wall(ms(2)).clock(clock)).unwrap();
     work();
     recording.stop().unwrap();
@@ -66,10 +66,10 @@ fn a_large_chunk_gives_each_long_poll_all_its_samples() {
 
         // With no least length, every sample is in a poll that is kept, and none can be passed over.
         let (all, min_ns) = (analyse("."), LONG.as_nanos() as u64 * 9 / 10);
-        let mut long = pollcatch_report::Analysis::new(pollcatch_report::Options { min_ns, ..Default::default() });
+        let mut long = pollcatch_read::Analysis::new(pollcatch_read::Options { min_ns, ..Default::default() });
         chunks("a.jfr", |chunk| (assert!(chunk.size() > 2 << 20), long.add_chunk(chunk).unwrap()).1);
         let long = long.finish();
-        let counts = |polls: &[pollcatch_report::Poll]| -> Vec<usize> {
+        let counts = |polls: &[pollcatch_format::Poll]| -> Vec<usize> {
             polls.iter().filter(|poll| poll.duration_ns >= min_ns).map(|poll| poll.samples.len()).collect()
         };
         assert_eq!((counts(&long.polls), long.coverage.samples), (counts(&all.polls), all.coverage.samples));
@@ -141,6 +141,11 @@ unsafe impl GlobalAlloc for Counting {
 
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
+
+/// Those of the calling thread so far.
+pub fn allocations() -> u64 {
+    ALLOCATIONS.get()
+}
 
 pub fn allocations_in(work: impl FnOnce()) -> u64 {
     let before = ALLOCATIONS.get();

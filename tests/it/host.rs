@@ -3,8 +3,10 @@
 use crate::support::*;
 use asprof::{Config, Profiler};
 use pollcatch::Catcher;
+use pollcatch_analysis::PollExt;
 use std::os::unix::process::ExitStatusExt;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 
 #[test]
 fn end_to_end_the_hosts_strtok_and_the_librarys_leave_each_other_alone() {
@@ -244,31 +246,61 @@ fn dlopen_reads_no_more_than_it_does_without_a_catcher() {
     });
 }
 
-/// async-profiler opens each object's table of imports for good, so that is the most that may be open.
-#[test]
-fn we_leave_no_page_writable_that_the_bare_library_does_not() {
-    let writable = || {
-        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
-        let mut bytes = std::collections::BTreeMap::<&str, u64>::new();
-        for line in maps.lines().filter(|line| line.contains(" rw-p ") || line.contains(" rwxp ")) {
-            let address = |place| u64::from_str_radix(line.split(['-', ' ']).nth(place).unwrap(), 16).unwrap();
-            line.find('/').inspect(|&path| *bytes.entry(&line[path..]).or_default() += address(1) - address(0));
+/// The writable bytes of each file that is mapped.
+fn writable() -> std::collections::BTreeMap<String, u64> {
+    let mut bytes = std::collections::BTreeMap::new();
+    for line in std::fs::read_to_string("/proc/self/maps").unwrap().lines().filter(|line| line.contains(" rw")) {
+        let address = |place| u64::from_str_radix(line.split(['-', ' ']).nth(place).unwrap(), 16).unwrap();
+        if let Some(path) = line.find('/').filter(|_| !line.contains("asyncProfiler") && !line.contains(".jfr")) {
+            *bytes.entry(line[path..].to_string()).or_default() += address(1) - address(0);
         }
-        format!("{bytes:#?}")
-    };
+    }
+    bytes
+}
+
+fn load_late() {
+    // SAFETY: the library has no constructors.
+    assert!(!unsafe { libc::dlopen(c"LATE.so".as_ptr(), libc::RTLD_NOW) }.is_null());
+}
+
+#[test]
+fn the_same_pages_are_writable_with_us_as_without() {
     isolated_with(&[("ASPROF_LIB", real_library().as_os_str())], || {
-        let bare = in_forked_child(|| {
-            let path = std::ffi::CString::new(real_library().to_str().unwrap()).unwrap();
-            // SAFETY: the library exports this function with this type.
-            unsafe {
-                let init = libc::dlsym(libc::dlopen(path.as_ptr(), libc::RTLD_NOW), c"asprof_init".as_ptr());
-                std::mem::transmute::<*mut libc::c_void, extern "C" fn()>(init)();
-            }
-            std::fs::write("bare", writable()).map_or(1, |()| 0)
-        });
-        let _catcher = Catcher::builder("a.jfr").start().unwrap();
+        let save_alone = || {
+            load_late();
+            std::fs::write("alone", format!("{:#?}", writable())).map_or(1, |()| 0)
+        };
+        assert_eq!(in_forked_child(save_alone), 0);
+        let (before, alone) = (writable(), std::fs::read_to_string("alone").unwrap());
+        assert!(alone.contains("LATE.so") && alone.contains("libc.so"), "{alone}");
+        // The library may bring libraries of its own.
+        let now = |known: &str| {
+            let mut now = writable();
+            now.retain(|path, _| known.contains(path));
+            format!("{now:#?}")
+        };
+        let before = format!("{before:#?}");
+        let catcher = Catcher::builder("a.jfr").start().unwrap();
         in_task(|| planted_sleep(ms(30)));
-        assert!(bare == 0 && writable().contains("libc.so"));
-        assert_eq!(writable(), std::fs::read_to_string("bare").unwrap());
+        assert_eq!(now(&before), before);
+        catcher.stop().unwrap();
+        // With samples, the library hooks each new object too.
+        let _recording = Profiler::load().unwrap().start(&Config::new("b.jfr").cpu(ms(10))).unwrap();
+        load_late();
+        assert_eq!(now(&alone), alone);
+    });
+}
+
+/// async-profiler-agent calls the library itself, and so can start a tracer that writes to the pages which we closed.
+#[test]
+fn another_caller_can_still_trace_allocations() {
+    isolated(|| {
+        let library = asprof_sys::load().unwrap();
+        for command in [c"start,nativemem,jfr,file=a.jfr", c"stop"] {
+            // SAFETY: no other thread runs a command, this one is a C string, and the writer may be null.
+            assert!(unsafe { (library.execute)(command.as_ptr(), None) }.is_null());
+            drop(std::hint::black_box(vec![1u8; 1 << 20]));
+        }
+        assert!(event_count("a.jfr", "profiler.Malloc") > 0);
     });
 }

@@ -20,4 +20,5 @@ mod process;
 mod recordings;
 mod support;
 mod tasks;
+mod trees;
 mod why;

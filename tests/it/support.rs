@@ -1,6 +1,8 @@
 //! A process for each test, since the library is global, and ways to plant long polls and read them back.
 
-use pollcatch_report::{Analysis, Findings, Poll};
+use pollcatch_analysis::PollExt;
+use pollcatch_format::Poll;
+use pollcatch_read::{Analysis, Findings};
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -8,7 +10,8 @@ use std::fs::{self, File};
 use std::hint::black_box;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 pub fn ms(millis: u64) -> Duration {
@@ -158,8 +161,8 @@ pub fn sits_in(poll: &Poll, function: &str) -> bool {
 
 /// The poll in a line, for a failure's message.
 pub fn describe(poll: &Poll) -> String {
-    let sample = |sample: &pollcatch_report::PollSample| {
-        let culprit = pollcatch_report::symbols::culprit(&sample.stack, &[]).map(|(_, culprit)| culprit.function);
+    let sample = |sample: &pollcatch_format::PollSample| {
+        let culprit = pollcatch_analysis::frames::culprit(&sample.stack, &[]).map(|(_, culprit)| culprit.function);
         (culprit, sample.wait.as_ref().map(|wait| wait.kind), sample.count, sample.weight_ns)
     };
     let Poll { source, duration_ns, cpu_ns, blocked_ns, starved_ns, task_id, .. } = poll;
@@ -170,7 +173,7 @@ pub fn describe(poll: &Poll) -> String {
 }
 
 pub fn at_fault(findings: &Findings) -> Vec<String> {
-    let is_at_fault = |poll: &&Poll| poll.blame().verdict == pollcatch_report::Verdict::AtFault;
+    let is_at_fault = |poll: &&Poll| poll.blame().verdict == pollcatch_analysis::Verdict::AtFault;
     findings.polls.iter().filter(is_at_fault).map(describe).collect()
 }
 
@@ -186,7 +189,7 @@ pub fn note_short_poll() {
 
 #[track_caller]
 pub fn assert_none_blamed(findings: &Findings) {
-    let ranked = pollcatch_report::causes::rank(&findings.polls, &[]).causes;
+    let ranked = pollcatch_analysis::causes::rank(&findings.polls, &[]).causes;
     let blamed: u64 = ranked.iter().filter(|cause| cause.key.has_stack).map(|cause| cause.lengths.count).sum();
     assert!(blamed <= CHARGED_STALLS.load(Relaxed), "{:#?}", at_fault(findings));
 }
@@ -271,7 +274,7 @@ pub fn catch(work: impl FnOnce()) -> Findings {
 
 /// The function of each cause, the heaviest first.
 pub fn causes(findings: &Findings) -> Vec<String> {
-    pollcatch_report::causes::rank(&findings.polls, &[]).causes.iter().map(|cause| cause.key.title()).collect()
+    pollcatch_analysis::causes::rank(&findings.polls, &[]).causes.iter().map(|cause| cause.key.title()).collect()
 }
 
 /// Whether Tokio's poll hooks and spawn locations are compiled in.

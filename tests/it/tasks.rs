@@ -2,7 +2,8 @@
 
 use crate::support::*;
 use pollcatch::{Catcher, FutureExt};
-use pollcatch_report::{Findings, Poll};
+use pollcatch_format::Poll;
+use pollcatch_read::Findings;
 use std::io::Read;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
@@ -303,7 +304,7 @@ fn back_to_back_short_polls_are_a_busy_runtime_and_blame_no_function() {
                 });
             });
             assert_none_blamed(&findings);
-            let summary = pollcatch_report::causes::rank(findings.busy.iter().chain(&findings.polls), &[]);
+            let summary = pollcatch_analysis::causes::rank(findings.busy.iter().chain(&findings.polls), &[]);
             // On a loaded machine, the worker may lack a CPU for most of the time instead.
             let is_busy = summary.busy.first().is_some_and(|place| place.key.title().ends_with("planted_spin"));
             assert!(is_busy || summary.starvation.polls > 0, "{flavour} {tasks}: {:?}", summary.busy);

@@ -2,8 +2,10 @@
 
 use crate::support::*;
 use pollcatch::Catcher;
-use pollcatch_report::causes::rank;
-use pollcatch_report::{Findings, Poll, Shortage, WaitKind};
+use pollcatch_analysis::PollExt;
+use pollcatch_analysis::causes::rank;
+use pollcatch_format::{Poll, Shortage, WaitKind};
+use pollcatch_read::Findings;
 use std::hint::black_box;
 use std::io::{Read, Write};
 use std::os::fd::AsRawFd;

@@ -61,6 +61,8 @@ impl Library {
     /// caller of `execute_unchecked` vouches for.
     pub(crate) fn execute(self, _commands: &asprof_sys::CommandLock, command: &str) -> Result<String, Error> {
         let command = CString::new(command).map_err(|_| Error::invalid("a command cannot hold a NUL byte"))?;
+        #[cfg(target_os = "linux")]
+        asprof_sys::before_command(&command);
         // SAFETY: the guard serialises commands, this one is a checked C string, and the callback only copies.
         let status = unsafe { (self.0.execute)(command.as_ptr(), Some(collect_output)) };
         let text = std::mem::take(&mut *output());

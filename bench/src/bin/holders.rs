@@ -49,7 +49,7 @@ fn main() -> Result<()> {
             catcher.stop()?;
             let polls = benchmarks::analyse(dir.path())?.polls;
             let among = |most: usize| {
-                let names = |poll: &&pollcatch_report::Poll| {
+                let names = |poll: &&pollcatch_format::Poll| {
                     poll.holders.iter().take(most).any(|holder| &*holder.thread_name == "holder")
                 };
                 polls.iter().filter(names).count()

@@ -2,13 +2,15 @@
 //!
 //! The argument is the threshold in milliseconds, 10 by default.
 
+use pollcatch_analysis::PollExt;
 use anyhow::{Result, ensure};
 use benchmarks::{PLANTED_LINES, median, ms, new_runtime, planted_sleep, planted_spin, sits_at};
-use pollcatch_report::Stack;
-use pollcatch_report::symbols::{culprit, with_place};
+use pollcatch_stacks::Stack;
+use pollcatch_analysis::frames::{culprit, with_place};
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant, SystemTime};
 use tokio::task::{LocalSet, yield_now};
@@ -160,7 +162,7 @@ fn main() -> Result<()> {
 
         let (polls, mut right, mut errors) = (benchmarks::analyse(dir.path())?.polls, 0, Vec::new());
         for truth in &planted {
-            let is_it = |poll: &&pollcatch_report::Poll| {
+            let is_it = |poll: &&pollcatch_format::Poll| {
                 poll.thread_id == truth.thread
                     && (poll.start_unix_ns..poll.end_unix_ns()).contains(&truth.middle_unix_ns)
             };

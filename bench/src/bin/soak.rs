@@ -5,7 +5,8 @@ use anyhow::{Context, Result, ensure};
 use benchmarks::{PLANTED_LINES, Server, ms, planted_sleep, sits_at, wrk};
 use pollcatch::FutureExt;
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::Ordering::Relaxed;
 use tracing_subscriber::prelude::*;
 
 const BUDGET: u64 = 2 << 20;
@@ -98,7 +99,7 @@ fn main() -> Result<()> {
     let planted: usize = server.stop()?.trim().parse()?;
     keep(".jfr")?;
     let findings = benchmarks::analyse(kept.path())?;
-    let is_planted = |poll: &&pollcatch_report::Poll| poll.label.as_deref() == Some("planted");
+    let is_planted = |poll: &&pollcatch_format::Poll| poll.label.as_deref() == Some("planted");
     let (found, with_stack) = findings.polls.iter().filter(is_planted).fold((0, 0), |(found, stacks), poll| {
         (found + 1, stacks + usize::from(sits_at(poll, "planted_sleep", PLANTED_LINES[0]) && !poll.spans.is_empty()))
     });

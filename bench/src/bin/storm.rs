@@ -3,7 +3,7 @@
 
 use anyhow::{Context, Result, ensure};
 use benchmarks::{measure, ms, new_runtime, our_usage};
-use pollcatch_report::causes::rank;
+use pollcatch_analysis::causes::rank;
 use std::path::Path;
 use std::process::Command;
 use std::time::Instant;

@@ -7,9 +7,9 @@ use crate::polls::{OPEN_END, Reading};
 use crate::sources::Inputs;
 use crate::{input, output, terminal};
 use anyhow::{Result, bail};
-use pollcatch_report::causes::Ranking;
-use pollcatch_report::text::{Nanos, counted, parse_duration, printable};
-use pollcatch_report::waits::{AwaitKind, Finding, FindingKind};
+use pollcatch_analysis::causes::Ranking;
+use pollcatch_analysis::text::{Nanos, counted, parse_duration, printable};
+use pollcatch_analysis::waits::{AwaitKind, Finding, FindingKind};
 use serde::Serialize;
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -118,11 +118,16 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     ];
     let claim = claims.into_iter().flatten().collect::<Vec<_>>().join(", and ");
     let is_whole = report.alerts.is_empty() && new.reading.coverage.caveats().is_empty();
+    let uncertain = new.reading.waits.longest_uncertain.as_ref().filter(|&&(length_ns, _)| length_ns >= max_wait_ns);
+    let uncertain = uncertain.map(|(length_ns, place)| {
+        format!("A wait at {place} may have lasted {}; it is not known when it ended.", Nanos(*length_ns))
+    });
     let reservations: String = tolerated
         .first()
         .map(|headline| format!("But {headline}; see `report`."))
         .into_iter()
-        .chain(new.reading.no_awaits())
+        .chain(new.reading.unseen_awaits())
+        .chain(uncertain)
         .map(|text| format!(" {text}"))
         .collect();
     let (result, message) = match (failure, doubt(&new.reading, &arguments, max_ns)) {
@@ -201,8 +206,8 @@ fn write_text(out: &mut dyn Write, checked: &Checked) -> io::Result<()> {
 fn doubt(reading: &Reading, arguments: &Arguments, max_ns: u64) -> Option<String> {
     let coverage = &reading.coverage;
     let unreadable = reading.gaps.damaged.then(|| "part of the input could not be read; see the warnings.".to_string());
-    let limit =
-        reading.waits.limits.first().filter(|_| arguments.max_wait.is_some()).map(|limit| limit.explain().into());
+    let limit = reading.waits.limits.first().map(|limit| limit.explain().into());
+    let limit = limit.or_else(|| reading.waits.explain_hidden()).filter(|_| arguments.max_wait.is_some());
     let unreadable = unreadable.or((coverage.open_ends > 0).then(|| format!("{OPEN_END}.")));
     let partial = unreadable.or(coverage.blind_spots().pop()).or(limit).filter(|_| !arguments.partial);
     match coverage.threshold_ns {

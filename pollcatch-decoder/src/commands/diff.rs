@@ -7,8 +7,8 @@ use crate::polls::Reading;
 use crate::sources::Inputs;
 use crate::{page, terminal};
 use anyhow::{Result, ensure};
-use pollcatch_report::Options;
-use pollcatch_report::causes::Ranking;
+use pollcatch_analysis::causes::Ranking;
+use pollcatch_read::Options;
 use std::path::PathBuf;
 
 #[derive(Debug, clap::Args)]

@@ -7,8 +7,11 @@ use crate::output::{self, usage_error};
 use crate::polls::Reading;
 use crate::sources::Selection;
 use anyhow::{Result, ensure};
-use pollcatch_report::text::printable;
-use pollcatch_report::{Options, Poll, Source, Stack, Verdict, sum};
+use pollcatch_analysis::text::printable;
+use pollcatch_analysis::{PollExt, Verdict, sum};
+use pollcatch_format::{Poll, Source};
+use pollcatch_read::Options;
+use pollcatch_stacks::Stack;
 use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
 

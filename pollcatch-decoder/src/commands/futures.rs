@@ -1,13 +1,14 @@
 //! `futures`: profiled futures, by label.
 
 use crate::filter::Filter;
-use crate::input;
-use crate::output;
 use crate::sources::Inputs;
+use crate::{input, output};
 use anstyle::Style;
 use anyhow::Result;
-use pollcatch_report::text::{Nanos, counted, printable};
-use pollcatch_report::{FutureRow, FutureTable, Percentiles, symbols};
+use pollcatch_analysis::text::{Nanos, counted, printable};
+use pollcatch_analysis::{Percentiles, frames};
+use pollcatch_read::{FutureRow, FutureTable};
+use pollcatch_stacks::symbols;
 use serde::Serialize;
 use std::collections::BTreeMap;
 use std::io::{self, Write};
@@ -38,7 +39,7 @@ pub fn run(Arguments { json, stacks, inputs, filter }: Arguments) -> Result<()> 
         })?)
     })?;
     let mut debug = symbols::DebugFiles::new(&inputs.debug);
-    let (rows, lost) = table.finish(|poll| debug.name_frames(poll));
+    let (rows, lost) = table.finish(|poll| debug.name_stacks(poll.stacks_mut()));
     debug.problems().iter().for_each(|problem| output::say("warning", problem));
     if lost > 0 {
         output::say("warning", &format!("the events of {lost} futures were lost, during a flush or under contention"));
@@ -75,9 +76,7 @@ fn write_row(out: &mut dyn Write, row: &FutureRow, stacks: usize) -> io::Result<
     let mut folded: Vec<(Vec<String>, u64)> = row
         .stacks
         .iter()
-        .map(|(stack, count)| {
-            (symbols::folded(stack, symbols::culprit(stack, &[]).map(|(place, _)| place), &[]), *count)
-        })
+        .map(|(stack, count)| (frames::folded(stack, frames::culprit(stack, &[]).map(|(place, _)| place), &[]), *count))
         .collect();
     folded.sort_unstable();
     let mut merged: Vec<(&[String], u64)> = folded

@@ -6,9 +6,11 @@ use crate::sources::Selection;
 use crate::{input, output};
 use anyhow::{Context, Result};
 use asprof_jfr::ThreadState;
-use pollcatch_report::causes::Places;
-use pollcatch_report::text::{Nanos, printable};
-use pollcatch_report::{Options, Poll, PollSample, SideFile, Source, symbols};
+use pollcatch_analysis::causes::Places;
+use pollcatch_analysis::text::{Nanos, printable};
+use pollcatch_analysis::{PollExt, frames};
+use pollcatch_format::{Poll, PollSample, Source};
+use pollcatch_read::{Options, SideFile};
 use serde::Serialize;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -47,7 +49,7 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
         );
     }
 
-    let is_parked = |sample: &PollSample| symbols::is_parked(&sample.stack);
+    let is_parked = |sample: &PollSample| frames::is_parked(&sample.stack);
     let loose = reading.loose_samples.iter().filter(|loose| !loose.samples.iter().any(is_parked));
     let mut entries: Vec<(&Poll, bool)> =
         polls.iter().map(|poll| (poll, true)).chain(loose.map(|loose| (loose, false))).collect();
@@ -118,7 +120,7 @@ fn write_entry(out: &mut dyn Write, poll: &Poll, is_poll: bool, depth: usize, pl
     }
     // With inlined frames, the program's own is seldom among the first few.
     if let Some(frame) = stack.as_ref().and_then(|stack| places.frame(stack)).filter(|frame| frame.file.is_some()) {
-        writeln!(out, "   in {}", printable(&symbols::with_place(&frame)))?;
+        writeln!(out, "   in {}", printable(&frames::with_place(&frame)))?;
     }
     output::entry_stack(out, stack.as_ref(), depth)
 }

@@ -34,7 +34,7 @@ pub fn run(Arguments { call, stack_depth, inputs, filter }: Arguments) -> Result
             let event = event?;
             if event.size.is_some() == (call == Call::Malloc) && filter.keeps_event(chunk, event.ticks, event.thread_id)
             {
-                calls.push((event, pollcatch_report::Stack::from(&stacks.get(event.stack)?)));
+                calls.push((event, pollcatch_stacks::Stack::from(&stacks.get(event.stack)?)));
             }
             Ok::<(), asprof_jfr::Error>(())
         });

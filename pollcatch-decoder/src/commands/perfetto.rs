@@ -8,10 +8,13 @@ use crate::polls::Reading;
 use crate::sources::Inputs;
 use anyhow::Result;
 use asprof_jfr::Chunk;
-use pollcatch_report::causes::Places;
-use pollcatch_report::text::printable;
-use pollcatch_report::waits::Episode;
-use pollcatch_report::{Options, Poll, Source, Verdict, sum, symbols};
+use pollcatch_analysis::causes::Places;
+use pollcatch_analysis::text::printable;
+use pollcatch_analysis::waits::Episode;
+use pollcatch_analysis::{PollExt, Verdict, frames, sum};
+use pollcatch_format::{Poll, Source};
+use pollcatch_read::Options;
+use pollcatch_stacks::symbols;
 use prost::Message;
 use std::collections::BTreeMap;
 
@@ -98,9 +101,9 @@ fn add_poll(items: &mut Items, names: &mut BTreeMap<Track, String>, poll: &Poll,
             "delayed tasks",
             (!poll.victims.is_empty()).then(|| sum(poll.victims.iter().map(|victim| victim.tasks)).to_string()),
         ),
-        ("I/O driver", Poll::explain_driver(poll.driver_unpolled_ns)),
+        ("I/O driver", pollcatch_analysis::text::explain_driver(poll.driver_unpolled_ns)),
         ("unfinished", (!poll.finished).then(|| "true".into())),
-        ("stack", stack.map(|stack| symbols::folded(&stack, places.index(&stack), &[]).join(" | "))),
+        ("stack", stack.map(|stack| frames::folded(&stack, places.index(&stack), &[]).join(" | "))),
     ];
     names.extend(poll.thread_name.iter().map(|name| ((poll.run, poll.thread_id), name.to_string())));
     let (start, end) = (poll.start_unix_ns, Some(poll.end_unix_ns()));

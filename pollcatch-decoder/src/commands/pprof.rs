@@ -1,10 +1,11 @@
 //! The part of pprof's `profile.proto` that `export` writes.
 
 use super::profile;
-use flate2::{Compression, write::GzEncoder};
+use flate2::Compression;
+use flate2::write::GzEncoder;
 use foldhash::HashMap;
-use pollcatch_report::text::printable;
-use pollcatch_report::{Frame, Module};
+use pollcatch_analysis::text::printable;
+use pollcatch_stacks::{Frame, Module};
 use prost::Message;
 use std::io::{self, Write};
 use std::sync::Arc;

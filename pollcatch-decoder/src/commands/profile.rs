@@ -5,7 +5,7 @@ use crate::model::Hot;
 use anyhow::Result;
 use asprof_jfr::{Chunk, StackId};
 use foldhash::{HashMap, HashSet};
-use pollcatch_report::{Frame, Stack, symbols};
+use pollcatch_stacks::{Frame, Stack, symbols};
 use std::sync::Arc;
 
 type LabelledStack = (Stack, Option<Arc<str>>);

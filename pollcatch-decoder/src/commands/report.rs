@@ -8,8 +8,8 @@ use crate::polls::Reading;
 use crate::sources::Selection;
 use crate::{input, terminal};
 use anyhow::Result;
-use pollcatch_report::Options;
-use pollcatch_report::causes::Ranking;
+use pollcatch_analysis::causes::Ranking;
+use pollcatch_read::Options;
 
 #[derive(Debug, clap::Args)]
 pub struct Arguments {

@@ -6,7 +6,7 @@ use crate::output;
 use crate::polls::Reading;
 use crate::sources::Inputs;
 use anyhow::{Result, bail};
-use pollcatch_report::Options;
+use pollcatch_read::Options;
 use serde::Serialize;
 
 #[derive(Debug, clap::Args)]
@@ -47,7 +47,7 @@ pub fn run(Arguments { json, own, inputs, filter }: Arguments) -> Result<()> {
     )?;
     let Some(unix_ns) = reading.waits.latest_unix_ns() else { bail!("{}", reading.no_awaits().unwrap_or_default()) };
     let mut listing = reading.waits.listing();
-    listing.notes.extend(reading.coverage.blind_spots().into_iter().chain(reading.no_awaits()));
+    listing.notes.extend(reading.coverage.blind_spots().into_iter().chain(reading.unseen_awaits()));
     let (time, parked) = (output::utc(unix_ns, 3), ParkedJson::all(&listing).collect());
     let tasks = Tasks {
         time,

@@ -2,10 +2,11 @@
 
 use super::waits::PlaceJson;
 use crate::output;
-use pollcatch_report::causes::{Cause, Delays, Places, advice};
-use pollcatch_report::format::ProcessV1;
-use pollcatch_report::text::{Nanos, counted, prefix, short_path};
-use pollcatch_report::{Holder, Poll, Span, Tally, scale, sum, symbols, waits};
+use pollcatch_analysis::causes::{Cause, Delays, Places, advice};
+use pollcatch_analysis::text::{Nanos, counted, short_path};
+use pollcatch_analysis::{Tally, frames, scale, sum, waits};
+use pollcatch_format::{Holder, ProcessV1, Span, prefix};
+use pollcatch_stacks::symbols;
 use serde::Serialize;
 use std::collections::BTreeMap;
 use std::hash::Hash;
@@ -263,7 +264,7 @@ impl CauseJson {
             figures: String::new(),
             details: Vec::new(),
             advice: advice(cause),
-            folded_stack: cause.stack.iter().flat_map(|(stack, index)| symbols::folded(stack, *index, own)).collect(),
+            folded_stack: cause.stack.iter().flat_map(|(stack, index)| frames::folded(stack, *index, own)).collect(),
             frames: stack.map(output::frames).unwrap_or_default(),
             lines: stack.map(output::lines).unwrap_or_default(),
         };
@@ -326,9 +327,9 @@ impl CauseJson {
         let calls = shares(&cause.calls, |called| format!("in {}", called.as_deref().unwrap_or("its own code")));
         lines.extend([places, calls].into_iter().find(|shares| shares.len() > 1).map(|shares| shares.join(", ")));
         // A helper that computes is seldom slow by itself: what must move is the call that runs it so often.
-        let caller = cause.stack.as_ref().and_then(|(stack, _)| symbols::async_caller(stack, own));
+        let caller = cause.stack.as_ref().and_then(|(stack, _)| frames::async_caller(stack, own));
         let caller = caller.filter(|caller| self.activity == Some("on_cpu") && Some(*caller) != cause.frame());
-        lines.extend(caller.map(|caller| format!("the call to move is in {}", symbols::with_place(caller))));
+        lines.extend(caller.map(|caller| format!("the call to move is in {}", frames::with_place(caller))));
         lines.extend((!cause.spans.is_empty()).then(|| format!("during {}", SpanJson::describe(&cause.spans))));
         for (heading, sites) in [("labelled", &self.labels), ("spawned at", &self.spawned_at)] {
             let mut listed: Vec<String> =
@@ -337,7 +338,7 @@ impl CauseJson {
             lines.extend((!listed.is_empty()).then(|| format!("{heading} {}", listed.join(", "))));
         }
         lines.extend(self.victims.describe());
-        lines.extend(Poll::explain_driver(self.driver_unpolled_ns));
+        lines.extend(pollcatch_analysis::text::explain_driver(self.driver_unpolled_ns));
         lines.extend(self.all_workers_held_ns.and_then(|nanos| {
             match nanos {
                 0 => (self.driver_unpolled_ns == 0 && self.victims.tasks == 0)

@@ -2,10 +2,10 @@
 
 use super::cause::CauseJson;
 use crate::polls::Reading;
-use pollcatch_report::Lengths;
-use pollcatch_report::causes::{Cause, Summary};
-use pollcatch_report::text::{Nanos, counted};
-use pollcatch_report::waits::{Finding, FindingKind, Queue};
+use pollcatch_analysis::Lengths;
+use pollcatch_analysis::causes::{Cause, Summary};
+use pollcatch_analysis::text::{Nanos, counted};
+use pollcatch_analysis::waits::{Finding, FindingKind, Queue};
 use serde::Serialize;
 use std::sync::Arc;
 
@@ -208,7 +208,7 @@ fn would_have_shown(cause: &Cause, its: &Side, other: &Side, threshold: f64) -> 
     let chance = (its.seconds() / (its.seconds() + other.seconds())).powf(cause.lengths.count as f64);
     let is_clear = median(&cause.lengths) >= threshold * CLEAR_OF_THRESHOLD;
     if !cause.key.is_own() {
-        let total = pollcatch_report::sum(its.summary.causes.iter().map(|cause| cause.lengths.total));
+        let total = pollcatch_analysis::sum(its.summary.causes.iter().map(|cause| cause.lengths.total));
         return is_clear && chance < 0.001 && cause.lengths.total >= total / 50;
     }
     // A hiccup of the machine's makes no function of the program's wait for several thresholds.
@@ -264,7 +264,7 @@ fn compare_waits(old: &Side, new: &Side, threshold: f64) -> Vec<Compared> {
                 }
             }
             (None, _) if old.reading.no_awaits().is_none() => Change::New,
-            (_, None) if new.reading.no_awaits().is_none() => Change::Gone,
+            (_, None) if new.reading.unseen_awaits().is_none() => Change::Gone,
             _ => Change::Same,
         };
         let (change, note) = vouched(change, before.is_some() && after.is_some(), old, new);
@@ -346,7 +346,7 @@ impl Diff {
                 &side.reading.coverage,
                 side.polls_per_second().map(|rate| format!(", with {rate:.0} polls a second")),
             );
-            let unwatched = side.reading.no_awaits().map(|unwatched| format!(" {unwatched}"));
+            let unwatched = side.reading.unseen_awaits().map(|unwatched| format!(" {unwatched}"));
             header.push(format!(
                 "The {name} recording lasts {}{}.{}",
                 Nanos(coverage.recorded_ns),

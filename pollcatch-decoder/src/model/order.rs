@@ -2,10 +2,10 @@
 
 use super::report::Report;
 use super::waits::PlaceJson;
-use pollcatch_report::causes::{Cause, Summary};
-use pollcatch_report::sum;
-use pollcatch_report::text::{Nanos, counted};
-use pollcatch_report::waits::{Finding, FindingKind, Role};
+use pollcatch_analysis::causes::{Cause, Summary};
+use pollcatch_analysis::sum;
+use pollcatch_analysis::text::{Nanos, counted};
+use pollcatch_analysis::waits::{Finding, FindingKind, Role};
 use serde::Serialize;
 use std::cmp::Reverse;
 

@@ -5,10 +5,11 @@ use super::order::{Item, lead, order};
 use super::waits::{ParkedJson, PlaceJson, WaitJson};
 use crate::output;
 use crate::polls::Reading;
-use pollcatch_report::causes::{Cause, DEBUG_SETTING, Places, Starvation, Summary};
-use pollcatch_report::text::{Nanos, counted};
-use pollcatch_report::waits::{Finding, FindingKind};
-use pollcatch_report::{Coverage, Poll, Shortage, sum, symbols};
+use pollcatch_analysis::causes::{Cause, DEBUG_SETTING, Places, Starvation, Summary};
+use pollcatch_analysis::text::{Nanos, counted};
+use pollcatch_analysis::waits::{Finding, FindingKind};
+use pollcatch_analysis::{Coverage, PollExt, frames, sum};
+use pollcatch_format::{Poll, Shortage};
 use serde::Serialize;
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -167,7 +168,7 @@ fn stuck(poll: &Poll, places: &mut Places) -> Stuck {
     let name = poll.thread_name.as_deref().unwrap_or_default();
     let mut text = vec![format!("thread {} ({name}), for at least {}", poll.thread_id, Nanos(poll.duration_ns))];
     if let Some(stack) = poll.stack() {
-        let lines = symbols::folded(&stack, places.index(&stack), &places.own);
+        let lines = frames::folded(&stack, places.index(&stack), &places.own);
         text.extend(lines.into_iter().filter(|line| !line.starts_with("from (")));
     }
     text.extend(poll.wait().map(|wait| format!("waits {wait}")));
@@ -221,7 +222,7 @@ fn with_waits(polls: String, reading: &Reading, summary: &Summary) -> String {
         (_, 0) => format!("Tasks {}, though no long poll is to blame.", found.join(", and ")),
         _ => format!("Tasks {}. {polls}", found.join(", and ")),
     };
-    reading.no_awaits().into_iter().fold(verdict, |verdict, unwatched| format!("{verdict} {unwatched}"))
+    reading.unseen_awaits().into_iter().fold(verdict, |verdict, unwatched| format!("{verdict} {unwatched}"))
 }
 
 /// What to do about findings that lack a line or a stack. A stripped binary has a warning of its own.
@@ -230,11 +231,11 @@ fn notes(causes: &[Cause], waits: &[Finding]) -> Vec<String> {
         causes
             .iter()
             .filter_map(|cause| Some((cause, &cause.stack.as_ref()?.0)))
-            .filter(|(_, stack)| !symbols::is_stripped(stack))
+            .filter(|(_, stack)| !frames::is_stripped(stack))
     };
-    let is_ours = |stack: &pollcatch_report::Stack| stack.iter().any(|frame| frame.address.is_some());
+    let is_ours = |stack: &pollcatch_stacks::Stack| stack.iter().any(|frame| frame.address.is_some());
     // The standard library comes with lines of its own, so only the program's count.
-    let awaits = waits.iter().map(|found| &found.at.stack).filter(|stack| !symbols::is_stripped(stack));
+    let awaits = waits.iter().map(|found| &found.at.stack).filter(|stack| !frames::is_stripped(stack));
     let all = || stacks().map(|(_, stack)| stack).chain(awaits.clone());
     let has_lines = all().flat_map(|stack| stack.iter()).any(|frame| {
         frame.file.as_ref().is_some_and(|file| !file.starts_with("/rustc/") && !file.starts_with("library/"))
@@ -254,7 +255,7 @@ fn header(reading: &Reading, alerts: &[String]) -> Vec<String> {
     let period = coverage.period.map(|(start, end)| {
         format!("From {} to {} UTC, {} recorded.", output::date(start), output::date(end), Nanos(coverage.recorded_ns))
     });
-    let distinct = |field: fn(&pollcatch_report::format::ProcessV1) -> &String| {
+    let distinct = |field: fn(&pollcatch_format::ProcessV1) -> &String| {
         coverage.processes.values().map(field).collect::<std::collections::BTreeSet<_>>().len() as u64
     };
     let processes = coverage.processes.values().next().map(|first| match coverage.processes.len() {
@@ -366,7 +367,8 @@ impl Report {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use pollcatch_report::{Address, Frame, PollSample};
+    use pollcatch_format::PollSample;
+    use pollcatch_stacks::{Address, Frame};
 
     fn notes_on(symbols: &[&str], file: Option<&str>) -> String {
         let address = Some(Address { module: Arc::default(), offset: 1 });
@@ -374,8 +376,11 @@ mod tests {
             Arc::new(Frame { address: address.clone(), file: file.map(Into::into), ..Frame::new("app", symbol) })
         };
         let samples = vec![PollSample { stack: symbols.iter().map(frame).collect(), ..PollSample::default() }];
-        notes(&pollcatch_report::causes::rank(&[Poll { duration_ns: 10, samples, ..Poll::default() }], &[]).causes, &[])
-            .concat()
+        notes(
+            &pollcatch_analysis::causes::rank(&[Poll { duration_ns: 10, samples, ..Poll::default() }], &[]).causes,
+            &[],
+        )
+        .concat()
     }
 
     #[test]

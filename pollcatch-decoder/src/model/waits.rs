@@ -1,7 +1,7 @@
 //! Where tasks wait, and the findings among those waits.
 
 use crate::output;
-use pollcatch_report::waits::{Finding, Listing, ParkedAt, Place};
+use pollcatch_analysis::waits::{Finding, Listing, ParkedAt, Place};
 use serde::Serialize;
 use std::sync::Arc;
 
@@ -31,6 +31,8 @@ pub struct ParkedJson {
     kind: &'static str,
     count: u64,
     longest_ns: u64,
+    /// False if the wait may have ended.
+    certain: bool,
     /// A headline, then its callers.
     pub text: Vec<String>,
     pub frames: Vec<String>,
@@ -44,6 +46,7 @@ impl ParkedJson {
             kind: row.kind.key(),
             count: row.count,
             longest_ns: row.longest_ns,
+            certain: row.is_certain,
             text: [row.headline()].into_iter().chain(row.call_chain()).collect(),
             frames: output::frames(&row.stack),
             lines: output::lines(&row.stack),

@@ -5,8 +5,8 @@ mod timeline;
 pub use timeline::Timeline;
 
 use crate::model::{Diff, Report};
-use pollcatch_report::causes::Summary;
-use pollcatch_report::text::printable;
+use pollcatch_analysis::causes::Summary;
+use pollcatch_analysis::text::printable;
 use serde::Serialize;
 use serde_json::Value;
 use std::io::{self, Write};

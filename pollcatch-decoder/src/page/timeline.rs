@@ -2,10 +2,12 @@
 
 use crate::model::{HolderJson, SpanJson};
 use foldhash::HashMap;
-use pollcatch_report::causes::{Part, Places, Summary};
-use pollcatch_report::symbols::{self, Owner};
-use pollcatch_report::text::{Nanos, short_path};
-use pollcatch_report::{Frame, Holder, Poll, Stack, Tally, Verdict, scale, sum};
+use pollcatch_analysis::causes::{Part, Places, Summary};
+use pollcatch_analysis::text::{Nanos, short_path};
+use pollcatch_analysis::{PollExt, Tally, Verdict, scale, sum};
+use pollcatch_format::{Holder, Poll};
+use pollcatch_stacks::symbols::{self, Owner};
+use pollcatch_stacks::{Frame, Stack};
 use serde::Serialize;
 use std::cmp::Reverse;
 use std::hash::Hash;

@@ -1,7 +1,7 @@
 //! Shared by the seeded test and the fuzzer.
 
-use pollcatch_report::causes::rank;
-use pollcatch_report::{Analysis, FutureTable};
+use pollcatch_analysis::causes::rank;
+use pollcatch_read::{Analysis, FutureTable};
 
 /// Reads the bytes as every command would. Returns how many chunks were read.
 pub fn read_everything(bytes: &[u8]) -> usize {

@@ -3,17 +3,12 @@
 //! A blocked thread is read from outside, through `/proc`. A running thread is sampled by a timer on its own CPU clock,
 //! whose signal the kernel raises only on the way back to user code, so that it cuts no system call short.
 
+#![cfg_attr(not(supported), allow(dead_code))]
+
+#[cfg_attr(supported, path = "linux/mod.rs")]
+#[cfg_attr(not(supported), path = "unsupported.rs")]
+mod system;
 mod trace;
 
+pub(crate) use system::*;
 pub(crate) use trace::{Call, Hit, State, Step, Trace, module};
-
-#[cfg(has_tables)]
-#[path = "linux/mod.rs"]
-mod system;
-#[cfg(not(has_tables))]
-#[path = "unsupported.rs"]
-mod system;
-
-#[cfg(has_tables)]
-pub(crate) use system::describe;
-pub(crate) use system::{Frames, Guest, Mailbox, Reader, Shape, Timer, cpu_time, has_epoll, sampling, threads};

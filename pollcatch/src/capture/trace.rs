@@ -1,8 +1,8 @@
 //! What a capture yields.
 
 use crate::clock::Ticks;
-use crate::lock;
-use pollcatch_report::Module;
+use crate::sync::lock;
+use pollcatch_stacks::Module;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -45,7 +45,6 @@ pub(crate) fn module(number: u32) -> Option<Arc<Module>> {
     lock(&MODULES).get(number.checked_sub(1)? as usize).cloned()
 }
 
-#[cfg_attr(not(target_os = "linux"), allow(dead_code))]
 pub(super) fn number_module(module: Module) -> u32 {
     let mut modules = lock(&MODULES);
     let index = modules.iter().position(|known| **known == module).unwrap_or_else(|| {
@@ -66,7 +65,6 @@ pub(crate) struct Call {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[cfg_attr(not(target_os = "linux"), allow(dead_code))]
 pub(crate) enum State {
     /// On a CPU, or ready to be.
     Running,
@@ -80,13 +78,13 @@ pub(crate) struct Hit {
     pub(crate) thread: u32,
     pub(crate) at: Ticks,
     pub(crate) cpu: Duration,
-    /// Its CPU time since its last sample, even if that found the mailbox full. It is no more than the kernel's ticks
+    /// Its CPU time since its last sample, even if that found the buffer full. It is no more than the kernel's ticks
     /// saw, since a thread that shares its core can run between ticks for a long time, which says nothing of where.
     pub(crate) gap: Duration,
     /// Whether a system call had just returned, and so may have held the signal back. Known only after a long gap.
     pub(crate) follows_call: bool,
     /// Whether the signal was sent by hand, to a thread that was blocked.
     pub(crate) was_blocked: bool,
-    /// From the function that the mailbox's owner gave.
+    /// From the function that the buffer's owner gave.
     pub(crate) tag: [u64; 4],
 }

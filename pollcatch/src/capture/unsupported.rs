@@ -1,7 +1,8 @@
 //! The names of `linux/`, for targets where no stack can be taken.
 
 use super::{Call, Hit, State, Trace};
-use pollcatch_report::{Module, Wait, WaitKind};
+use pollcatch_format::{Wait, WaitKind};
+use pollcatch_stacks::Module;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -32,9 +33,9 @@ pub(crate) mod sampling {
 }
 
 #[derive(Default)]
-pub(crate) struct Mailbox;
+pub(crate) struct SampleBuffer;
 
-impl Mailbox {
+impl SampleBuffer {
     pub(crate) fn prepare() {}
 
     pub(crate) fn attach(&'static self, _: fn() -> [u64; 4]) -> Option<Timer> {
@@ -63,20 +64,18 @@ impl Guest {
         None
     }
 
-    pub(crate) fn mailbox(&self) -> &'static Mailbox {
+    pub(crate) fn buffer(&self) -> &'static SampleBuffer {
         match *self {}
     }
 }
 
 #[derive(Clone, Copy)]
-pub(crate) enum Frames {}
+pub(crate) enum OwnStack {}
 
-pub(crate) struct Shape {
-    pub(crate) is_whole: bool,
-}
+pub(crate) enum Shape {}
 
-impl Frames {
-    pub(crate) fn up_to(_: usize) -> Option<Frames> {
+impl OwnStack {
+    pub(crate) fn between(_: std::ops::Range<usize>) -> Option<OwnStack> {
         None
     }
 
@@ -84,18 +83,31 @@ impl Frames {
         match self {}
     }
 
-    pub(crate) fn have(self, _: &Shape) -> bool {
-        match self {}
-    }
-
-    pub(crate) fn unwind(self) -> Shape {
+    pub(crate) fn has_shape(self, _: &Shape) -> bool {
         match self {}
     }
 }
 
-impl Shape {
-    pub(crate) fn calls(&self) -> impl Iterator<Item = u64> {
-        std::iter::empty()
+pub(crate) struct Walk {
+    pub(crate) calls: Vec<u64>,
+    pub(crate) is_whole: bool,
+    pub(crate) scratch: Vec<(u64, usize)>,
+}
+
+impl Walk {
+    pub(crate) fn shape(&self) -> Shape {
+        unreachable!("no walk is ever made")
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Walker(());
+
+impl Walker {
+    pub(crate) fn prepare(&self) {}
+
+    pub(crate) fn walk<T>(&self, stack: OwnStack, _: impl FnOnce(&mut Walk) -> T) -> Option<T> {
+        match stack {}
     }
 }
 
@@ -122,7 +134,13 @@ impl Reader {
         None
     }
 
-    pub(crate) fn collect(&mut self, _: &Mailbox, _: impl FnMut(&Hit) -> bool, _: impl FnMut(Hit, Trace, &Reader)) {}
+    pub(crate) fn collect(
+        &mut self,
+        _: &SampleBuffer,
+        _: impl FnMut(&Hit) -> bool,
+        _: impl FnMut(Hit, Trace, &Reader),
+    ) {
+    }
 
     pub(crate) fn trace(&mut self, _: impl Iterator<Item = u64>, _: bool) -> Trace {
         Trace::default()

@@ -1,13 +1,13 @@
 //! A `Catcher` that has started: its counters, and its end.
 
-use super::shared::{Counters, Shared};
 use crate::clock::Ticks;
-use crate::poll::{SETTINGS, slots};
+use crate::hot_path::SETTINGS;
+use crate::snapshots::EndOfMain;
+use crate::state::{Control, Counters, Flag, Run, SharedCounters};
+use crate::sync::lock;
 use crate::warn::warn;
-use crate::{Error, ErrorKind, lock};
-use asprof::{Profiler, is_forked_child};
+use asprof::{Error, ErrorKind, Profiler, is_forked_child};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -31,15 +31,46 @@ use std::time::{Duration, Instant};
 #[derive(Debug)]
 #[must_use = "dropping a Catcher stops it"]
 pub struct Catcher {
-    pub(super) shared: Arc<Shared>,
+    pub(super) handle: Handle,
     pub(super) path: PathBuf,
     pub(super) threads: Option<Threads>,
 }
 
+/// What the program's side keeps of a running `Catcher`. None of our threads has all of it.
+#[derive(Clone, Debug)]
+pub(super) struct Handle {
+    pub(super) run: Arc<Run>,
+    pub(super) counters: SharedCounters,
+    pub(super) control: Arc<Control>,
+    pub(super) end_of_main: EndOfMain,
+    pub(super) is_writing: Flag,
+    pub(super) is_uploading: Flag,
+}
+
+impl Handle {
+    pub(super) fn new(run: Run) -> Handle {
+        Handle {
+            run: Arc::new(run),
+            counters: SharedCounters::new(),
+            control: Arc::default(),
+            end_of_main: EndOfMain::default(),
+            is_writing: Flag::default(),
+            is_uploading: Flag::default(),
+        }
+    }
+
+    /// From here on, the hooks only pass calls on.
+    pub(super) fn end_timing(&self) {
+        self.control.stop();
+        SETTINGS.threshold.set(Ticks::NEVER);
+        SETTINGS.stop_watching_awaits();
+    }
+}
+
 #[derive(Debug)]
 pub(super) struct Threads {
-    /// The watchdog and the dispatcher.
-    pub(super) ours: [JoinHandle<()>; 2],
+    pub(super) watchdog: JoinHandle<()>,
+    pub(super) dispatcher: JoinHandle<()>,
     pub(super) writer: JoinHandle<Result<(), Error>>,
     /// Those that run the user's code or talk to a store, and so may never end.
     pub(super) others: Vec<JoinHandle<()>>,
@@ -48,46 +79,37 @@ pub(super) struct Threads {
 /// A stop waits this long for each. Together they fit in the 10 s that Docker gives a process to end.
 const LAST_UPLOAD: Duration = Duration::from_secs(5);
 const LAST_CALLBACK: Duration = Duration::from_secs(2);
+/// An exit waits this long for the last polls to be named and written.
+const LAST_WRITE: Duration = Duration::from_secs(10);
+/// A flush waits this long, which covers reading the lines of a very large program.
+const LONGEST_FLUSH: Duration = Duration::from_secs(60);
 
-pub(super) static RUNNING: Mutex<Option<Arc<Shared>>> = Mutex::new(None);
+pub(super) static RUNNING: Mutex<Option<Handle>> = Mutex::new(None);
 
 /// The counters of the running [`Catcher`], such as that of `#[pollcatch::main]`.
 pub fn counters() -> Option<Counters> {
-    running().map(|shared| shared.counters())
+    running().map(|handle| handle.counters.get())
 }
 
-pub(super) fn running() -> Option<Arc<Shared>> {
-    (!is_forked_child()).then(|| lock(&RUNNING).clone())?
-}
-
-fn wait_until(limit: Duration, done: impl Fn() -> bool) {
-    let start = Instant::now();
-    while !done() && start.elapsed() < limit {
-        thread::sleep(Duration::from_micros(500));
-    }
-}
-
-pub(super) fn begin_stop(shared: &Shared) {
-    shared.stopping.store(true, Release);
-    SETTINGS.set_catching(false);
-    slots::sample_every(Duration::ZERO);
+pub(super) fn running() -> Option<Handle> {
+    if is_forked_child() { None } else { lock(&RUNNING).clone() }
 }
 
 /// Runs before the library's own exit handler, which would finish the file without the last polls.
 pub(super) extern "C" fn stop_at_exit() {
     if !is_forked_child()
-        && let Some(shared) = RUNNING.try_lock().ok().and_then(|running| running.clone())
+        && let Some(handle) = RUNNING.try_lock().ok().and_then(|running| running.clone())
     {
-        begin_stop(&shared);
-        wait_until(Duration::from_secs(10), || shared.stopped.load(Acquire));
-        wait_until(LAST_UPLOAD, || !shared.is_uploading.load(Acquire));
+        handle.control.stop();
+        handle.is_writing.wait_until_clear(LAST_WRITE);
+        handle.is_uploading.wait_until_clear(LAST_UPLOAD);
     }
 }
 
 impl Catcher {
     /// The counts so far. In a forked child they are all 0.
     pub fn counters(&self) -> Counters {
-        if is_forked_child() { Counters::default() } else { self.shared.counters() }
+        if is_forked_child() { Counters::default() } else { self.handle.counters.get() }
     }
 
     /// The file that it began with. That is the one that was asked for, unless another process was recording there.
@@ -104,9 +126,8 @@ impl Catcher {
     pub fn flush(&self) -> Result<(), Error> {
         refuse_in_child()?;
         let (done, wait) = mpsc::channel();
-        lock(&self.shared.syncs).push(done);
-        SETTINGS.wake();
-        if wait.recv_timeout(Duration::from_secs(60)) == Ok(true) {
+        self.handle.control.request_sync(done);
+        if wait.recv_timeout(LONGEST_FLUSH) == Ok(true) {
             return Ok(());
         }
         Err(Error::new(ErrorKind::Io, "the long polls could not be written; the disk may be full: free some space"))
@@ -114,17 +135,14 @@ impl Catcher {
 
     #[cfg(feature = "tokio")]
     pub(crate) fn set_threshold(&self, threshold: Duration) {
-        self.shared.set_threshold(threshold);
+        self.handle.run.set_threshold(threshold);
     }
 
-    /// Notes where the tasks are, as the last word on them. It is called just before their runtime shuts down.
+    /// Notes where the tasks are, just before their runtime shuts down. `wakes` is how many the last poll of `main` woke.
     #[cfg(feature = "tokio")]
-    pub(crate) fn note_parting(&self) {
-        if !is_forked_child() && self.shared.no_awaits.is_none() {
-            let census = super::census::take(&self.shared, |_| true);
-            // As `main` returns it drops its senders and guards, which wakes tasks that would have waited for ever.
-            let is_true = crate::awaits::WAKES.get() <= census.parked();
-            *lock(&self.shared.parting) = Some(if is_true { census } else { Default::default() });
+    pub(crate) fn note_end_of_main(&self, wakes: u64) {
+        if !is_forked_child() && self.handle.run.no_awaits.is_none() {
+            self.handle.end_of_main.note(crate::snapshots::RawSnapshot::take(self.handle.run.started, |_| true), wakes);
         }
     }
 
@@ -142,16 +160,20 @@ impl Catcher {
         // In a forked child these threads do not exist, so their handles must not even be dropped.
         let threads = std::mem::ManuallyDrop::new(threads);
         refuse_in_child()?;
-        let Threads { ours, writer, others } = std::mem::ManuallyDrop::into_inner(threads);
-        begin_stop(&self.shared);
-        let are_whole = ours.map(|thread| thread.join().is_ok()) == [true; 2];
+        let Threads { watchdog, dispatcher, writer, others } = std::mem::ManuallyDrop::into_inner(threads);
+        self.handle.control.stop();
+        let are_whole = [watchdog, dispatcher].map(|thread| thread.join().is_ok()) == [true; 2];
         let written = writer.join().ok().filter(|_| are_whole);
-        SETTINGS.threshold.set(Ticks::NEVER);
-        crate::awaits::set_watching(None);
+        self.handle.end_timing();
         *lock(&RUNNING) = None;
-        wait_until(LAST_UPLOAD, || !self.shared.is_uploading.load(Acquire));
-        wait_until(LAST_CALLBACK, || others.iter().all(JoinHandle::is_finished));
-        others.into_iter().filter(JoinHandle::is_finished).for_each(|thread| _ = thread.join());
+        self.handle.is_uploading.wait_until_clear(LAST_UPLOAD);
+        let began = Instant::now();
+        while !others.iter().all(JoinHandle::is_finished) && began.elapsed() < LAST_CALLBACK {
+            thread::sleep(Duration::from_micros(500));
+        }
+        for thread in others.into_iter().filter(JoinHandle::is_finished) {
+            let _ = thread.join();
+        }
         written.unwrap_or_else(|| {
             Err(Error::new(ErrorKind::Library, "a thread of pollcatch's panicked; the file may lack polls"))
         })

@@ -7,7 +7,8 @@ use std::cell::Cell;
 use std::marker::PhantomData;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
@@ -32,10 +33,22 @@ impl Times {
 #[derive(Debug)]
 struct Tap {
     task: Waker,
-    /// The data and the table of the waker that `task` is a clone of. A clone may have others, and so not `will_wake`.
+    /// The data and the vtable of the waker that `task` is a clone of. A clone can have another copy of the vtable, and
+    /// so not `will_wake`.
     source: [usize; 2],
     /// In ticks, or 0.
     woken: AtomicU64,
+}
+
+/// Every `Tap`'s waker is made here, so that all have the one vtable which a `Catcher` hooks.
+#[inline(never)]
+fn waker_of(tap: Arc<Tap>) -> Waker {
+    std::hint::black_box(tap.into())
+}
+
+/// A waker of the type that a measured future gets.
+pub(crate) fn sample_waker() -> Waker {
+    waker_of(Arc::new(Tap { task: Waker::noop().clone(), source: [0; 2], woken: AtomicU64::new(0) }))
 }
 
 impl Wake for Tap {
@@ -92,7 +105,7 @@ fn now_with_cpu() -> (Ticks, u64) {
 }
 
 /// Ends a poll, even one that panics.
-struct Polling<'a, L: Level, P: Probe> {
+struct MeteredPoll<'a, L: Level, P: Probe> {
     times: &'a mut Times,
     last_poll: &'a mut (Ticks, Ticks),
     probe: &'a mut P,
@@ -100,7 +113,7 @@ struct Polling<'a, L: Level, P: Probe> {
     level: PhantomData<L>,
 }
 
-impl<L: Level, P: Probe> Drop for Polling<'_, L, P> {
+impl<L: Level, P: Probe> Drop for MeteredPoll<'_, L, P> {
     #[inline]
     fn drop(&mut self) {
         self.last_poll.1 = clock::now();
@@ -144,7 +157,9 @@ impl<L: Level, P: Probe> Meter<L, P> {
 
     #[inline]
     pub(super) fn poll<F: Future>(&mut self, future: Pin<&mut F>, context: &mut Context<'_>) -> Poll<F::Output> {
-        self.probe.iter_mut().for_each(P::prepare);
+        if let Some(probe) = &mut self.probe {
+            probe.prepare();
+        }
         let (start, cpu_at_start) = if L::CPU { now_with_cpu() } else { (clock::now(), 0) };
         self.end_gap(start);
         self.times.polls += 1;
@@ -152,10 +167,10 @@ impl<L: Level, P: Probe> Meter<L, P> {
         let source = [context.waker().data().addr(), std::ptr::from_ref(context.waker().vtable()).addr()];
         if L::WAKES && self.tap.as_ref().is_none_or(|(tap, _)| tap.source != source) {
             let tap = Arc::new(Tap { task: context.waker().clone(), source, woken: AtomicU64::new(0) });
-            self.tap = Some((Arc::clone(&tap), tap.into()));
+            self.tap = Some((Arc::clone(&tap), waker_of(tap)));
         }
         let Meter { times, last_poll, tap, probe: Some(probe), .. } = self else { return Poll::Pending };
-        let _polling = Polling::<L, P> { times, last_poll, probe, cpu_at_start, level: PhantomData };
+        let _polling = MeteredPoll::<L, P> { times, last_poll, probe, cpu_at_start, level: PhantomData };
         match tap {
             Some((_, waker)) if L::WAKES => future.poll(&mut Context::from_waker(waker)),
             _ => future.poll(context),
@@ -178,6 +193,8 @@ impl<L: Level, P: Probe> Meter<L, P> {
 
 impl<L, P: Probe> Drop for Meter<L, P> {
     fn drop(&mut self) {
-        self.probe.take().map(P::cancelled);
+        if let Some(probe) = self.probe.take() {
+            probe.cancelled();
+        }
     }
 }

@@ -19,10 +19,11 @@ mod profile;
 #[cfg(feature = "perf")]
 pub use perf::{PerfCount, PerfEvent, PerfProbe, PerfUnavailable};
 #[doc(inline)]
-pub use pollcatch_report::format::Outcome;
+pub use pollcatch_format::Outcome;
 pub use probe::Probe;
 pub use profile::{OnReport, Profile, Report};
 
+pub(crate) use meter::sample_waker;
 use meter::{Meter, Times};
 use std::marker::PhantomData;
 use std::pin::Pin;

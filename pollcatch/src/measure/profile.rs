@@ -3,14 +3,14 @@
 use super::meter::{Meter, Times};
 use super::{Full, Level, Outcome, Probe};
 use crate::clock;
-use crate::warn::shielded;
-use crate::warn::warn_once;
+use crate::warn::{shielded, warn_once};
 use asprof::{ErrorKind, Event};
-use pollcatch_report::format::{FuturePollV1, FutureV1};
-use pollcatch_report::text::{Nanos, printable};
+use pollcatch_analysis::text::{Nanos, printable};
+use pollcatch_format::{FuturePollV1, FutureV1};
 use std::fmt;
 use std::pin::Pin;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -243,7 +243,7 @@ impl<F: Future, L: Level, P: Probe, C: OnReport<P>> Future for Profile<F, L, P, 
         let (start, end) = reporting.meter.last_poll;
         // A `Catcher`'s own samples do not move the mark, but it takes them only of polls that are long.
         if before.is_some()
-            && (asprof::SampleMark::current() != before || end - start >= crate::poll::SETTINGS.threshold.get() / 2)
+            && (asprof::SampleMark::current() != before || end - start >= crate::hot_path::SETTINGS.threshold.get() / 2)
         {
             emit(
                 &SAMPLED_POLL,

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail};
 use object::read::elf::{ElfFile64, FileHeader, ProgramHeader};
-use pollcatch_report::linked;
+use pollcatch_tokio_abi::linked;
 use std::ffi::OsStr;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};

@@ -4,10 +4,12 @@ use crate::model::Report;
 use crate::polls::Reading;
 use anyhow::{Context, Result, ensure};
 use asprof_jfr::{Chunk, Reader};
-use pollcatch_report::causes::Ranking;
-use pollcatch_report::symbols::DebugFiles;
-use pollcatch_report::waits::{Snapshot, Waits};
-use pollcatch_report::{Analysis, Options};
+use pollcatch_analysis::PollExt;
+use pollcatch_analysis::causes::Ranking;
+use pollcatch_analysis::waits::Waits;
+use pollcatch_format::Snapshot;
+use pollcatch_read::{Analysis, Options};
+use pollcatch_stacks::symbols::DebugFiles;
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
@@ -93,7 +95,7 @@ impl Follower {
         for mut poll in
             recent.polls.into_iter().chain(recent.busy).filter(|poll| !poll.finished || poll.end_unix_ns() >= since)
         {
-            self.debug.name_frames(&mut poll);
+            self.debug.name_stacks(poll.stacks_mut());
             poll.settle();
             ranking.add(&poll);
             kept += 1;

@@ -7,7 +7,7 @@ mod screen;
 use crate::output;
 use anyhow::{Context, Result};
 use follow::Follower;
-use pollcatch_report::text::printable;
+use pollcatch_analysis::text::printable;
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event;
 use rows::Kind;
@@ -16,7 +16,8 @@ use std::collections::HashSet;
 use std::io::IsTerminal;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 /// A refresh is followed by a rest this many times as long, within these bounds, which keeps `top` to 2% of a core.

@@ -1,7 +1,7 @@
 //! A report as the rows that `top` lists.
 
 use crate::model::{CauseJson, Item, Report};
-use pollcatch_report::text::Nanos;
+use pollcatch_analysis::text::Nanos;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Kind {
@@ -30,11 +30,10 @@ pub(super) fn of(report: &Report) -> Vec<Row> {
     let row =
         |kind: Kind, id: String, text: &[String]| Row { kind, id, line: text[0].clone(), details: text[1..].into() };
     // A poll that is merely under way is among the causes.
-    let stuck =
-        report.stuck.iter().filter(|stuck| stuck.duration_ns >= pollcatch_report::waits::STUCK_NS).map(|stuck| {
-            let line = format!("stuck: {}", stuck.text[..stuck.text.len().min(2)].join(", in "));
-            Row { line, ..row(Kind::Stuck, format!("thread {}", stuck.thread_id), &stuck.text) }
-        });
+    let stuck = report.stuck.iter().filter(|stuck| stuck.duration_ns >= pollcatch_format::STUCK_NS).map(|stuck| {
+        let line = format!("stuck: {}", stuck.text[..stuck.text.len().min(2)].join(", in "));
+        Row { line, ..row(Kind::Stuck, format!("thread {}", stuck.thread_id), &stuck.text) }
+    });
     let finding = |item: &Item| match *item {
         Item::Cause(index) => Some(cause(&report.causes[index])),
         Item::Wait(index) => {

@@ -2,7 +2,7 @@
 
 use super::rows::{Kind, Row};
 use crate::model::Report;
-use pollcatch_report::text::{Nanos, printable};
+use pollcatch_analysis::text::{Nanos, printable};
 use ratatui::Frame;
 use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 use ratatui::layout::{Constraint, Layout};

@@ -30,6 +30,42 @@ pub(super) fn from_framehop(registers: &UnwindRegsAarch64) -> (u64, u64) {
     (registers.sp(), registers.fp())
 }
 
+/// Calls `work` on another stack, with `argument` and the caller's program counter, stack pointer and frame pointer.
+///
+/// # Safety
+///
+/// `top` must be the end of a stack that nothing else uses, aligned to 16 bytes. `work` must not unwind.
+#[unsafe(naked)]
+pub(super) unsafe extern "C" fn call_on_stack(
+    argument: *mut std::ffi::c_void,
+    work: unsafe extern "C" fn(*mut std::ffi::c_void, u64, u64, u64),
+    top: usize,
+) {
+    std::arch::naked_asm!(
+        ".cfi_startproc",
+        "stp x29, x30, [sp, #-16]!",
+        ".cfi_def_cfa_offset 16",
+        ".cfi_offset x29, -16",
+        ".cfi_offset x30, -8",
+        "mov x29, sp",
+        ".cfi_def_cfa_register x29",
+        "mov x9, x1",
+        "mov sp, x2",
+        "mov x1, x30",
+        "add x2, x29, #16",
+        "ldr x3, [x29]",
+        "blr x9",
+        "mov sp, x29",
+        ".cfi_def_cfa_register sp",
+        "ldp x29, x30, [sp], #16",
+        ".cfi_def_cfa_offset 0",
+        ".cfi_restore x29",
+        ".cfi_restore x30",
+        "ret",
+        ".cfi_endproc",
+    )
+}
+
 pub(super) fn code_address(word: u64) -> u64 {
     word & ADDRESS_BITS
 }

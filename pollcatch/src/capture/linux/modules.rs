@@ -2,8 +2,8 @@
 
 use crate::capture::trace::number_module;
 use asprof_sys::objects::{self, Object};
-use pollcatch_report::Module;
-use pollcatch_report::symbols::hex;
+use pollcatch_stacks::Module;
+use pollcatch_stacks::symbols::hex;
 use std::ffi::c_void;
 use std::ops::{Deref, Range};
 use std::sync::Arc;
@@ -111,6 +111,24 @@ pub(super) struct Loaded {
     pub(super) code: Range<u64>,
     /// `.eh_frame_hdr` and `.eh_frame`.
     pub(super) tables: Option<(Table, Table)>,
+}
+
+impl Loaded {
+    pub(super) fn for_framehop(&self) -> Option<framehop::Module<Bytes>> {
+        let (header, frames) = self.tables.as_ref()?;
+        let range = |table: &Table| {
+            let start = table.address.wrapping_sub(self.bias);
+            Some(start..start + table.bytes.len() as u64)
+        };
+        let sections = framehop::ExplicitModuleSectionInfo {
+            eh_frame_hdr_svma: range(header),
+            eh_frame_hdr: Some(header.bytes.clone()),
+            eh_frame_svma: range(frames),
+            eh_frame: Some(frames.bytes.clone()),
+            ..Default::default()
+        };
+        Some(framehop::Module::new(String::new(), self.code.clone(), self.bias, sections))
+    }
 }
 
 /// The module with code at this address.

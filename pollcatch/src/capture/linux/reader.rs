@@ -1,13 +1,14 @@
 //! Reads a blocked thread from outside, and turns the samples of running ones into traces.
 
 use super::memory::{Copied, Registers};
-use super::running::{Mailbox, cpu_clock};
+use super::running::{SampleBuffer, cpu_clock};
 use super::unwind::Unwinder;
 use super::{arch, modules};
 use crate::capture::{Call, Hit, State, Trace};
 use crate::os;
 use asprof_sys::descriptors::Kept;
-use pollcatch_report::{Module, Wait};
+use pollcatch_format::Wait;
+use pollcatch_stacks::Module;
 use std::collections::VecDeque;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -115,14 +116,14 @@ impl Reader {
         Some((trace.unwrap_or_default(), wait))
     }
 
-    /// Empties a mailbox, in no order. A sample that is not `wanted` is not unwound, and has an empty trace.
+    /// Empties a buffer, in no order. A sample that is not `wanted` is not unwound, and has an empty trace.
     pub(crate) fn collect(
         &mut self,
-        mailbox: &Mailbox,
+        buffer: &SampleBuffer,
         mut wanted: impl FnMut(&Hit) -> bool,
         mut visit: impl FnMut(Hit, Trace, &Reader),
     ) {
-        mailbox.empty(|mut hit, registers, stack| {
+        buffer.empty(|mut hit, registers, stack| {
             if !wanted(&hit) {
                 return visit(hit, Trace::default(), self);
             }

@@ -1,4 +1,4 @@
-//! Samples a running thread. Its signal handler only copies registers and stack bytes into a mailbox.
+//! Samples a running thread. Its signal handler only copies registers and stack bytes into a buffer.
 
 use super::memory::{Copied, Registers};
 use super::{arch, sampling};
@@ -13,7 +13,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
 use std::time::Duration;
 
-const LETTERS: usize = 4;
+const BUFFERED_SAMPLES: usize = 4;
 /// The most of a stack that a sample keeps. Only the pages that are used take memory.
 const COPY_LEN: usize = 128 << 10;
 const MAX_STACK_LEN: u64 = 64 << 20;
@@ -35,17 +35,17 @@ struct Header {
     len: usize,
 }
 
-/// One sample. Whoever has moved `state` to `IN_USE` owns the header, and the letter's part of the mailbox's pages.
+/// One sample. Whoever has moved `state` to `IN_USE` owns the header, and the letter's part of the buffer's pages.
 #[derive(Default)]
-struct Letter {
+struct BufferedSample {
     state: AtomicU8,
     header: UnsafeCell<Header>,
 }
 
 // SAFETY: `state` gives the header to one thread at a time.
-unsafe impl Sync for Letter {}
+unsafe impl Sync for BufferedSample {}
 
-impl Letter {
+impl BufferedSample {
     fn claim(&self, state: u8) -> bool {
         self.state.load(Relaxed) == state && self.state.compare_exchange(state, IN_USE, Acquire, Relaxed).is_ok()
     }
@@ -53,8 +53,8 @@ impl Letter {
 
 /// Where one thread's samples wait to be collected. When it is full, new ones are dropped.
 #[derive(Default)]
-pub(crate) struct Mailbox {
-    letters: [Letter; LETTERS],
+pub(crate) struct SampleBuffer {
+    entries: [BufferedSample; BUFFERED_SAMPLES],
     /// A guard, a signal stack, and each letter's copy. It is never unmapped.
     pages: OnceLock<Option<usize>>,
     thread: AtomicU32,
@@ -65,21 +65,21 @@ pub(crate) struct Mailbox {
     sampled_ns: [AtomicU64; 2],
 }
 
-/// What the handler needs of a thread that has a mailbox: that, its stack's bounds, and what to tag samples with.
-type Resident = (&'static Mailbox, u64, u64, fn() -> [u64; 4]);
+/// What the handler needs of a thread that has a buffer: that, its stack's bounds, and what to tag samples with.
+type Resident = (&'static SampleBuffer, u64, u64, fn() -> [u64; 4]);
 
 thread_local!(static RESIDENT: Cell<Option<Resident>> = const { Cell::new(None) });
 
-/// The bounds of the calling thread's stack, if it has a mailbox.
+/// The bounds of the calling thread's stack, if it has a buffer.
 #[inline(always)]
 pub(super) fn own_stack() -> Option<std::ops::Range<u64>> {
     RESIDENT.try_with(Cell::get).ok()?.map(|(_, low, top, _)| low..top)
 }
 
 /// Lent to threads that have none of their own. One is free while its `thread` is 0.
-static GUESTS: OnceLock<[Mailbox; 4]> = OnceLock::new();
+static GUESTS: OnceLock<[SampleBuffer; 4]> = OnceLock::new();
 
-impl Mailbox {
+impl SampleBuffer {
     /// Installs the handler. No thread is sampled before this.
     pub(crate) fn prepare() {
         sampling::install(on_signal);
@@ -88,7 +88,7 @@ impl Mailbox {
     fn map_pages(&self) -> Option<usize> {
         *self.pages.get_or_init(|| {
             let (len, flags) =
-                (GUARD_LEN + SIGNAL_STACK_LEN + LETTERS * COPY_LEN, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+                (GUARD_LEN + SIGNAL_STACK_LEN + BUFFERED_SAMPLES * COPY_LEN, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
             // SAFETY: the mapping is new, and only its own first pages are closed. Huge pages would make all of it resident.
             unsafe {
                 let pages = libc::mmap(
@@ -116,7 +116,7 @@ impl Mailbox {
         let (thread, signal, pages) = (os::Thread::current().id, sampling::signal()?, self.map_pages()?);
         self.thread.compare_exchange(0, thread, Acquire, Relaxed).ok()?;
         // SAFETY: each structure is valid when zeroed, or is filled before it is read. The signal stack is this
-        // mailbox's, which no other thread has until `detach` has taken it away again.
+        // buffer's, which no other thread has until `detach` has taken it away again.
         let (low, len) = unsafe {
             let (mut attributes, mut low, mut len) = (zeroed(), ptr::null_mut(), 0);
             if libc::pthread_getattr_np(libc::pthread_self(), &mut attributes) == 0 {
@@ -145,7 +145,7 @@ impl Mailbox {
 
     /// Gives it up, if it is the calling thread's.
     pub(crate) fn detach(&self) {
-        let Some(_) = RESIDENT.get().filter(|(mailbox, ..)| ptr::eq(*mailbox, self)) else { return };
+        let Some(_) = RESIDENT.get().filter(|(buffer, ..)| ptr::eq(*buffer, self)) else { return };
         RESIDENT.set(None);
         // SAFETY: a zeroed `stack_t` is valid, and only a stack that is ours is taken away.
         let is_free = unsafe {
@@ -175,7 +175,7 @@ impl Mailbox {
 
     /// Hands over each sample, in no order.
     pub(super) fn empty(&self, mut visit: impl FnMut(Hit, Registers, Copied<'_>)) {
-        for (index, letter) in self.letters.iter().enumerate().filter(|(_, letter)| letter.claim(FULL)) {
+        for (index, letter) in self.entries.iter().enumerate().filter(|(_, letter)| letter.claim(FULL)) {
             if let Some(copy) = self.copy_of(index) {
                 // SAFETY: the letter is claimed, and the handler filled that much of its copy.
                 let (header, bytes) = unsafe {
@@ -198,7 +198,7 @@ impl Mailbox {
     /// Runs in the handler, on the sampled thread. `stack` has the bounds of that thread's stack, or is empty.
     fn post(&self, mut hit: Hit, registers: Registers, stack: std::ops::Range<u64>) {
         hit.gap = self.cpu_since_last(hit.cpu.as_nanos() as u64);
-        let Some(index) = self.letters.iter().position(|letter| letter.claim(EMPTY)) else { return };
+        let Some(index) = self.entries.iter().position(|letter| letter.claim(EMPTY)) else { return };
         let (mut base, mut len) = (registers.sp.saturating_sub(arch::RED_ZONE), 0);
         if let Some(copy) = self.copy_of(index) {
             // SAFETY: the letter is claimed, and its copy has COPY_LEN bytes. The calling thread's own stack is mapped
@@ -219,8 +219,8 @@ impl Mailbox {
             }
         }
         // SAFETY: the letter is claimed.
-        unsafe { *self.letters[index].header.get() = Header { hit, registers, base, len } };
-        self.letters[index].state.store(FULL, Release);
+        unsafe { *self.entries[index].header.get() = Header { hit, registers, base, len } };
+        self.entries[index].state.store(FULL, Release);
     }
 }
 
@@ -240,15 +240,14 @@ unsafe extern "C" fn on_signal(_: c_int, info: *mut libc::siginfo_t, context: *m
     if value == GUEST {
         // SAFETY: it has no preconditions.
         let thread = unsafe { libc::syscall(libc::SYS_gettid) } as u32;
-        if let Some(mailbox) = GUESTS.get().into_iter().flatten().find(|mailbox| mailbox.thread.load(Acquire) == thread)
-        {
-            mailbox.post(hit(thread), registers, 0..0);
+        if let Some(buffer) = GUESTS.get().into_iter().flatten().find(|buffer| buffer.thread.load(Acquire) == thread) {
+            buffer.post(hit(thread), registers, 0..0);
         }
-    } else if let Some((mailbox, low, top, tag)) =
+    } else if let Some((buffer, low, top, tag)) =
         [libc::SI_TIMER, libc::SI_TKILL].contains(&code).then(|| RESIDENT.get()).flatten()
     {
-        let was_blocked = code == libc::SI_TKILL && mailbox.signalled_asleep.load(Relaxed);
-        mailbox.post(Hit { tag: tag(), was_blocked, ..hit(mailbox.thread.load(Relaxed)) }, registers, low..top);
+        let was_blocked = code == libc::SI_TKILL && buffer.signalled_asleep.load(Relaxed);
+        buffer.post(Hit { tag: tag(), was_blocked, ..hit(buffer.thread.load(Relaxed)) }, registers, low..top);
     }
     // SAFETY: as above.
     unsafe { *libc::__errno_location() = errno };
@@ -297,7 +296,7 @@ impl Drop for Timer {
 
 /// Samples any thread of the process at each tick for which it runs, until this is dropped.
 pub(crate) struct Guest {
-    mailbox: &'static Mailbox,
+    buffer: &'static SampleBuffer,
     timer: Option<Timer>,
 }
 
@@ -310,26 +309,26 @@ impl Guest {
         let blocked =
             u64::from_str_radix(status.lines().find_map(|line| line.strip_prefix("SigBlk:"))?.trim(), 16).ok()?;
         ((blocked >> (sampling::signal()? - 1)) & 1 == 0).then_some(())?;
-        let is_free = |mailbox: &&Mailbox| {
-            mailbox.map_pages().is_some() && mailbox.thread.compare_exchange(0, thread, Release, Relaxed).is_ok()
+        let is_free = |buffer: &&SampleBuffer| {
+            buffer.map_pages().is_some() && buffer.thread.compare_exchange(0, thread, Release, Relaxed).is_ok()
         };
         let guest = Guest {
-            mailbox: GUESTS.get_or_init(Default::default).iter().find(is_free)?,
+            buffer: GUESTS.get_or_init(Default::default).iter().find(is_free)?,
             timer: Timer::new(thread, GUEST),
         };
         guest.timer.as_ref()?.set(Duration::from_millis(1));
         Some(guest)
     }
 
-    pub(crate) fn mailbox(&self) -> &'static Mailbox {
-        self.mailbox
+    pub(crate) fn buffer(&self) -> &'static SampleBuffer {
+        self.buffer
     }
 }
 
 impl Drop for Guest {
     fn drop(&mut self) {
         self.timer = None;
-        self.mailbox.thread.store(0, Release);
-        self.mailbox.empty(|_, _, _| {});
+        self.buffer.thread.store(0, Release);
+        self.buffer.empty(|_, _, _| {});
     }
 }

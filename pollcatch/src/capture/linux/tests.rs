@@ -133,11 +133,11 @@ pub(super) fn read_under_qemu(address: u64, into: &mut [u8]) -> usize {
 fn waiting(wait: fn()) -> (u32, u64) {
     let (send, ready) = mpsc::channel();
     std::thread::spawn(move || {
-        let mailbox = forever(super::Mailbox::default());
-        super::Mailbox::prepare();
-        drop(mailbox.attach(|| [0; 4]));
+        let buffer = forever(super::SampleBuffer::default());
+        super::SampleBuffer::prepare();
+        drop(buffer.attach(|| [0; 4]));
         litter(40);
-        send.send((crate::os::Thread::current().id, mailbox.stack_top().unwrap())).unwrap();
+        send.send((crate::os::Thread::current().id, buffer.stack_top().unwrap())).unwrap();
         wait();
     });
     let (thread, top) = ready.recv().unwrap();

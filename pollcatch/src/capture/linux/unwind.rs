@@ -8,7 +8,7 @@ use super::arch;
 use super::memory::{Copied, Registers};
 use super::modules::{self, Bytes, Loaded};
 use crate::capture::{Step, Trace};
-use framehop::{ExplicitModuleSectionInfo, FrameAddress, Unwinder as _};
+use framehop::{FrameAddress, Unwinder as _};
 use gimli::{CfaRule, EvaluationResult, RegisterRule, UnwindSection};
 use std::collections::HashMap;
 use std::ops::Range;
@@ -290,24 +290,8 @@ impl Unwinder {
     fn module(&mut self, address: u64) -> Option<&Loaded> {
         if !self.modules.iter().any(|module| module.code.contains(&address)) {
             let module = modules::load(address)?;
-            if let Some((header, frames)) = &module.tables {
-                let range = |table: &modules::Table| {
-                    let start = table.address.wrapping_sub(module.bias);
-                    Some(start..start + table.bytes.len() as u64)
-                };
-                let sections = ExplicitModuleSectionInfo {
-                    eh_frame_hdr_svma: range(header),
-                    eh_frame_hdr: Some(header.bytes.clone()),
-                    eh_frame_svma: range(frames),
-                    eh_frame: Some(frames.bytes.clone()),
-                    ..Default::default()
-                };
-                self.framehop.add_module(framehop::Module::new(
-                    String::new(),
-                    module.code.clone(),
-                    module.bias,
-                    sections,
-                ));
+            if let Some(tables) = module.for_framehop() {
+                self.framehop.add_module(tables);
             }
             self.modules.push(module);
         }

@@ -2,7 +2,7 @@
 
 use crate::capture::Call;
 use crate::os::{read, read_array};
-use pollcatch_report::{Wait, WaitKind};
+use pollcatch_format::{Wait, WaitKind};
 use std::net::{IpAddr, SocketAddr};
 
 /// How a call names what it waits on.

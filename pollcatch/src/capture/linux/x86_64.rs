@@ -29,6 +29,37 @@ pub(super) fn from_framehop(registers: &UnwindRegsX86_64) -> (u64, u64) {
     (registers.sp(), registers.bp())
 }
 
+/// Calls `work` on another stack, with `argument` and the caller's program counter, stack pointer and frame pointer.
+///
+/// # Safety
+///
+/// `top` must be the end of a stack that nothing else uses, aligned to 16 bytes. `work` must not unwind.
+#[unsafe(naked)]
+pub(super) unsafe extern "C" fn call_on_stack(
+    argument: *mut std::ffi::c_void,
+    work: unsafe extern "C" fn(*mut std::ffi::c_void, u64, u64, u64),
+    top: usize,
+) {
+    std::arch::naked_asm!(
+        ".cfi_startproc",
+        "push rbp",
+        ".cfi_def_cfa_offset 16",
+        ".cfi_offset rbp, -16",
+        "mov rbp, rsp",
+        ".cfi_def_cfa_register rbp",
+        "mov rax, rsi",
+        "mov rsp, rdx",
+        "mov rsi, [rbp + 8]",
+        "lea rdx, [rbp + 16]",
+        "mov rcx, [rbp]",
+        "call rax",
+        "leave",
+        ".cfi_def_cfa rsp, 8",
+        "ret",
+        ".cfi_endproc",
+    )
+}
+
 pub(super) fn code_address(word: u64) -> u64 {
     word
 }

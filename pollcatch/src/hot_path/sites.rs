@@ -1,0 +1,261 @@
+//! A number for each distinct stack at which a waker is cloned or woken.
+//!
+//! A stack is unwound once. From then on it is known by its shape: the return addresses, compared where they lie.
+
+use super::limits::reached;
+use crate::capture::{OwnStack, Shape, Walker};
+use crate::os::SharedRef;
+use pollcatch_format::{Joins, Limit};
+use pollcatch_stacks::Stack;
+use pollcatch_tokio_abi::names::Cloner;
+use std::ops::Range;
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU8, AtomicUsize};
+
+pub(super) const SITE_BITS: u32 = 14;
+const MAX_SITES: usize = 1 << SITE_BITS;
+const BUCKET_BITS: u32 = 12;
+/// The most shapes that are compared for one clone. A stack that is not among them is unwound each time.
+const MAX_SHAPES_IN_BUCKET: usize = 24;
+/// The same, for a recursive function. Its stacks are too many for any cache to help.
+const MAX_RECURSIVE_SHAPES_IN_BUCKET: usize = 2;
+/// The most shapes in all, and the most frames in one.
+const MAX_SHAPES: usize = 2 * MAX_SITES;
+const MAX_SHAPE_LEN: usize = 256;
+/// A stack is recursive if one call is on it this often. Layers of middleware repeat a call once or twice.
+const MIN_RECURSION: usize = 3;
+/// Recursion through many lines has many folded stacks too. Past this many, each keeps only its innermost round.
+const MAX_RECURSIVE_SITES: usize = MAX_SITES / 8;
+
+/// The bits of what is known of a site. It is idle once its names have shown that it waits for no lock, permit or room.
+const IDLE: u8 = 1;
+const JOINS_TASK: u8 = 2;
+const JOINS_JOB: u8 = 4;
+const KEEPER: u8 = 8;
+const SEMAPHORE: u8 = 16;
+const YIELD: u8 = 32;
+
+/// The number of a stack. 0 stands for a stack that could not be had.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) struct Site(pub(crate) u16);
+
+/// The stack of a site.
+pub(crate) struct SiteStack {
+    site: Site,
+    /// An address inside each call, the innermost first.
+    pub(crate) calls: Box<[u64]>,
+    /// False if it was cut, or folded.
+    pub(crate) is_whole: bool,
+    pub(crate) named: OnceLock<Stack>,
+}
+
+/// A node of a list that is only ever added to, so that reading it takes no lock.
+struct Node<T: 'static> {
+    value: T,
+    next: SharedRef<Node<T>>,
+}
+
+type Buckets<T> = [SharedRef<Node<T>>; 1 << BUCKET_BITS];
+
+static SHAPES: Buckets<(Shape, Site)> = [const { SharedRef::new() }; 1 << BUCKET_BITS];
+static STACKS: Buckets<SiteStack> = [const { SharedRef::new() }; 1 << BUCKET_BITS];
+static BY_NUMBER: [SharedRef<SiteStack>; MAX_SITES] = [const { SharedRef::new() }; MAX_SITES];
+static FLAGS: [AtomicU8; MAX_SITES] = [const { AtomicU8::new(0) }; MAX_SITES];
+static SITE_COUNT: AtomicUsize = AtomicUsize::new(0);
+static SHAPE_COUNT: AtomicUsize = AtomicUsize::new(0);
+static RECURSIVE_COUNT: AtomicUsize = AtomicUsize::new(0);
+
+/// The functions that are known to clone wakers, in order of address. It is set before any waker is hooked.
+pub(crate) static CLONERS: OnceLock<Vec<(Range<u64>, Cloner)>> = OnceLock::new();
+
+#[inline(always)]
+fn bucket<T>(buckets: &'static Buckets<T>, key: u64) -> &'static SharedRef<Node<T>> {
+    &buckets[(crate::hash::spread(key) >> (u64::BITS - BUCKET_BITS)) as usize]
+}
+
+#[inline(always)]
+fn values<T: Sync>(head: &'static SharedRef<Node<T>>) -> impl Iterator<Item = &'static T> {
+    std::iter::successors(head.get(), |node| node.next.get()).map(|node| &node.value)
+}
+
+fn push<T: Sync>(mut link: &'static SharedRef<Node<T>>, value: T) -> &'static T {
+    let node: &'static Node<T> = Box::leak(Box::new(Node { value, next: SharedRef::new() }));
+    while let Err(other) = link.set_if_empty(node) {
+        link = &other.next;
+    }
+    &node.value
+}
+
+/// Keeps only the outermost of each call that is repeated, if the stack is recursive. Returns whether it was.
+///
+/// `scratch` is overwritten. With `only_innermost`, the stack is cut at its first repeated call instead.
+fn fold(calls: &mut Vec<u64>, scratch: &mut Vec<(u64, usize)>, only_innermost: bool) -> bool {
+    scratch.clear();
+    for &call in calls.iter().rev() {
+        match scratch.iter_mut().rev().find(|(known, _)| *known == call) {
+            Some((_, count)) => *count += 1,
+            None => scratch.push((call, 1)),
+        }
+    }
+    if scratch.iter().all(|&(_, count)| count < MIN_RECURSION) {
+        return false;
+    }
+    if only_innermost {
+        let is_repeated = |call: &u64| scratch.iter().any(|&(known, count)| known == *call && count > 1);
+        calls.truncate(calls.iter().position(is_repeated).map_or(calls.len(), |index| index + 1));
+    } else {
+        calls.clear();
+        calls.extend(scratch.iter().rev().map(|&(call, _)| call));
+    }
+    true
+}
+
+/// The flag for the function that cloned the waker. `calls` begins in the caller of the vtable's function.
+fn cloner_flag(calls: &[u64]) -> u8 {
+    let cloners = CLONERS.get().map_or(&[][..], Vec::as_slice);
+    for call in calls {
+        let before = &cloners[..cloners.partition_point(|(addresses, _)| addresses.start <= *call)];
+        match before.last().filter(|(addresses, _)| addresses.contains(call)).map(|&(_, cloner)| cloner) {
+            Some(Cloner::Forwarder) => {}
+            Some(Cloner::Keeper) => return KEEPER,
+            Some(Cloner::Semaphore) => return SEMAPHORE,
+            Some(Cloner::Yield) => return YIELD | IDLE,
+            None => break,
+        }
+    }
+    0
+}
+
+impl Site {
+    pub(crate) const NONE: Site = Site(0);
+
+    /// Of the calling thread's stack between these addresses. `family` only spreads tasks' stacks over the buckets.
+    #[inline(always)]
+    pub(super) fn of(addresses: Range<usize>, family: u64, walker: &Walker) -> Site {
+        let Some(stack) = OwnStack::between(addresses) else { return Site::NONE };
+        let shapes = bucket(&SHAPES, family ^ (stack.depth() as u64) << 24);
+        let mut link = shapes;
+        while let Some(Node { value: (shape, site), next }) = link.get() {
+            if stack.has_shape(shape) {
+                return *site;
+            }
+            link = next;
+        }
+        Site::unwind(stack, shapes, walker)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn unwind(stack: OwnStack, shapes: &'static SharedRef<Node<(Shape, Site)>>, walker: &Walker) -> Site {
+        let site = walker.walk(stack, |walk| {
+            let flag = cloner_flag(&walk.calls);
+            let is_crowded = RECURSIVE_COUNT.load(Relaxed) >= MAX_RECURSIVE_SITES;
+            let len = walk.calls.len();
+            let is_recursive = fold(&mut walk.calls, &mut walk.scratch, is_crowded);
+            let site = Site::numbered(&walk.calls, walk.is_whole && !is_recursive, flag, is_recursive);
+            let room = if is_recursive { MAX_RECURSIVE_SHAPES_IN_BUCKET } else { MAX_SHAPES_IN_BUCKET };
+            if len <= MAX_SHAPE_LEN && values(shapes).count() < room && SHAPE_COUNT.load(Relaxed) < MAX_SHAPES {
+                SHAPE_COUNT.fetch_add(1, Relaxed);
+                push(shapes, (walk.shape(), site));
+            }
+            site
+        });
+        site.unwrap_or(Site::NONE)
+    }
+
+    /// Two threads may number one stack at once, which only gives it two numbers.
+    fn numbered(calls: &[u64], is_whole: bool, flag: u8, is_recursive: bool) -> Site {
+        let stacks =
+            bucket(&STACKS, calls.iter().fold(0, |hash, call| crate::hash::spread(hash ^ call).rotate_left(29)));
+        if let Some(known) = values(stacks).find(|known| *known.calls == *calls) {
+            // Folding can give one stack to two cloners. A tag is safe only if it is safe for this one.
+            let cloner = known.site.flags().load(Relaxed) & (KEEPER | SEMAPHORE | YIELD);
+            return if cloner == flag & !IDLE { known.site } else { Site::NONE };
+        }
+        let Ok(last) = SITE_COUNT.fetch_update(Relaxed, Relaxed, |last| (last + 1 < MAX_SITES).then_some(last + 1))
+        else {
+            reached(Limit::Stacks);
+            return Site::NONE;
+        };
+        RECURSIVE_COUNT.fetch_add(is_recursive.into(), Relaxed);
+        let site = Site(last as u16 + 1);
+        site.set(flag);
+        let known = push(stacks, SiteStack { site, calls: calls.into(), is_whole, named: OnceLock::new() });
+        BY_NUMBER[last + 1].set(Some(known));
+        site
+    }
+
+    /// All that there have been, from this many on.
+    pub(crate) fn all(skipped: usize) -> impl Iterator<Item = Site> {
+        BY_NUMBER.iter().skip(1 + skipped).map_while(|known| Some(known.get()?.site))
+    }
+
+    pub(crate) fn stack(self) -> Option<&'static SiteStack> {
+        BY_NUMBER.get(usize::from(self.0))?.get()
+    }
+
+    #[inline(always)]
+    fn flags(self) -> &'static AtomicU8 {
+        &FLAGS[usize::from(self.0) % MAX_SITES]
+    }
+
+    #[inline(always)]
+    fn set(self, flag: u8) {
+        if self != Site::NONE && self.flags().load(Relaxed) & flag != flag {
+            self.flags().fetch_or(flag, Relaxed);
+        }
+    }
+
+    pub(crate) fn set_idle(self) {
+        self.set(IDLE);
+    }
+
+    #[inline(always)]
+    pub(super) fn set_joins(self, is_job: bool) {
+        self.set(IDLE | if is_job { JOINS_JOB } else { JOINS_TASK });
+    }
+
+    /// Whether the length of its waits is of no interest.
+    #[inline(always)]
+    pub(crate) fn is_idle(self) -> bool {
+        self.flags().load(Relaxed) & IDLE != 0
+    }
+
+    /// What the function that clones the waker here is, if it is one of Tokio's that we know.
+    #[inline(always)]
+    pub(super) fn cloner(self) -> Option<Cloner> {
+        match self.flags().load(Relaxed) & (KEEPER | SEMAPHORE | YIELD) {
+            KEEPER => Some(Cloner::Keeper),
+            SEMAPHORE => Some(Cloner::Semaphore),
+            YIELD => Some(Cloner::Yield),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn joins(self) -> Joins {
+        match self.flags().load(Relaxed) {
+            flags if flags & JOINS_JOB != 0 => Joins::Job,
+            flags if flags & JOINS_TASK != 0 => Joins::Task,
+            _ => Joins::Nothing,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn folded(calls: &[u64], only_innermost: bool) -> Option<Vec<u64>> {
+        let mut calls = calls.to_vec();
+        fold(&mut calls, &mut Vec::new(), only_innermost).then_some(calls)
+    }
+
+    #[test]
+    fn recursion_is_folded_and_layers_are_not() {
+        assert_eq!(folded(&[1, 7, 2, 7, 3], false), None);
+        assert_eq!(folded(&[1, 2, 5, 6, 5, 5, 6, 9], false), Some(vec![1, 2, 5, 6, 9]));
+        assert_eq!(folded(&[1, 2, 6, 6, 6, 5, 6, 9], false), Some(vec![1, 2, 5, 6, 9]));
+        assert_eq!(folded(&[1, 2, 5, 6, 5, 5, 6, 9], true), Some(vec![1, 2, 5]));
+    }
+}

@@ -1,0 +1,229 @@
+//! Takes snapshots as often as that is cheap, and says which are worth writing.
+
+use super::ending::{EndOfMain, Ending};
+use super::naming::named;
+use super::reader::{Group, RawSnapshot, last_await};
+use super::totals::WaitTotals;
+use crate::capture::{Reader, State};
+use crate::clock::{self, Rate, Ticks};
+use crate::hot_path::sites::Site;
+use crate::hot_path::{records, slots, take_limits};
+use crate::namer::Namer;
+use crate::os;
+use crate::state::Run;
+use crate::sync::lock;
+use pollcatch_analysis::waits::Awaited;
+use pollcatch_analysis::{Tally, frames};
+use pollcatch_format::{Joins, Snapshot, Taken, Waited};
+use pollcatch_stacks::Stack;
+use std::collections::HashSet;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+/// After a snapshot comes a rest this many times as long. So snapshots take 1% of a core, however many tasks there are.
+const REST_RATIO: u64 = 100;
+/// A short run needs several all the same, so they may first take this much time with no rest.
+const HEAD_START: Duration = Duration::from_millis(200);
+/// A snapshot is written once this share of the run's age has passed since the last: if it has changed, if tasks are
+/// stuck, and otherwise.
+const CHANGED_SHARE: f64 = 1.0 / 16.0;
+const STUCK_SHARE: f64 = 0.25;
+const UNCHANGED_SHARE: f64 = 0.5;
+/// In the first two cases, one is written at least this often.
+const LONGEST_GAP: Duration = Duration::from_secs(15);
+/// The most threads of a full pool whose stacks one snapshot reads.
+const MAX_JOB_STACKS: usize = 32;
+
+/// How soon a snapshot should reach the disk.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+pub(crate) enum Urgency {
+    Routine,
+    /// Tasks wait at a stack that no snapshot has had.
+    New,
+    /// What is stuck has changed, so the process may soon be killed.
+    Stuck,
+}
+
+/// A group's sites and its count, which is what must change for a snapshot to be news.
+type Outline = (Option<u64>, Vec<Site>, u64);
+
+fn outline(group: &Group) -> Outline {
+    (group.function, group.branches.iter().map(|branch| branch.site).collect(), group.count + group.woken)
+}
+
+/// What is remembered of the last snapshot that was written.
+#[derive(Default)]
+struct Written {
+    at: Ticks,
+    unix_ns: i64,
+    outlines: Vec<Outline>,
+    stuck: Vec<Site>,
+}
+
+pub(crate) struct SnapshotScheduler {
+    run: Arc<Run>,
+    totals: Arc<Mutex<WaitTotals>>,
+    end_of_main: EndOfMain,
+    ending: Ending,
+    /// The polls that there had been by the last snapshot.
+    polls: u64,
+    /// When the rests that the snapshots so far call for will be over.
+    rested_by: Ticks,
+    written: Written,
+    /// Every site that has been written, and how many sites have been named.
+    seen: HashSet<Site>,
+    sites_named: usize,
+    jobs: Tally<Stack>,
+}
+
+impl SnapshotScheduler {
+    pub(crate) fn new(run: Arc<Run>, totals: Arc<Mutex<WaitTotals>>, end_of_main: EndOfMain) -> SnapshotScheduler {
+        SnapshotScheduler {
+            written: Written { at: run.started, ..Written::default() },
+            run,
+            totals,
+            end_of_main,
+            ending: Ending::default(),
+            polls: 0,
+            rested_by: Ticks::ZERO,
+            seen: HashSet::new(),
+            sites_named: 0,
+            jobs: Tally::default(),
+        }
+    }
+
+    /// Whether anything is likely to change, so that the next call should come soon.
+    pub(crate) fn is_lively(&self) -> bool {
+        self.polls != slots::poll_counts().total()
+    }
+
+    /// The snapshot to write, if one is due. `is_asked` forces one.
+    pub(crate) fn review(&mut self, namer: &mut Namer, is_asked: bool) -> Option<(Snapshot, Urgency)> {
+        records::trim();
+        let (rate, began) = (Rate::get(), clock::now());
+        let is_resting = began + rate.ticks(HEAD_START) * REST_RATIO < self.rested_by;
+        if self.end_of_main.has_come() || (is_resting && !is_asked) {
+            return None;
+        }
+        self.polls = slots::poll_counts().total();
+        let cpu_ns = os::thread_cpu_ns();
+        let raw = RawSnapshot::take(self.run.started, |_| true);
+        let cost = rate.ticks(Duration::from_nanos(os::thread_cpu_ns() - cpu_ns));
+        self.rested_by = self.rested_by.max(began) + cost * REST_RATIO;
+        let snapshot = self.write_if_due(&raw, namer, is_asked);
+        self.ending.see(raw, is_asked);
+        snapshot
+    }
+
+    /// The snapshot that stands for the program's end.
+    pub(crate) fn last(&mut self, namer: &mut Namer) -> Option<(Snapshot, Urgency)> {
+        let at_stop = RawSnapshot::take(self.run.started, |_| true);
+        let raw = self.ending.last_word(at_stop, self.end_of_main.get(), &lock(&self.totals));
+        self.write_if_due(&raw, namer, true)
+    }
+
+    fn write_if_due(&mut self, raw: &RawSnapshot, namer: &mut Namer, is_forced: bool) -> Option<(Snapshot, Urgency)> {
+        if raw.branches().any(|branch| branch.is_queued) {
+            self.sample_jobs(namer);
+        }
+        self.classify_sites(namer);
+        let mut stuck = Vec::new();
+        for branch in raw.branches().filter(|branch| branch.may_be_stuck()) {
+            if branch.is_queued || !frames::is_stripped(&namer.site(branch.site)) {
+                stuck.push(branch.site);
+            }
+        }
+        let urgency = if stuck != self.written.stuck {
+            Urgency::Stuck
+        } else if raw.branches().any(|branch| !self.seen.contains(&branch.site)) {
+            Urgency::New
+        } else {
+            Urgency::Routine
+        };
+        let outlines: Vec<Outline> = raw.groups.iter().map(outline).collect();
+        let (rate, has_changed) =
+            (Rate::get(), outlines != self.written.outlines || !lock(&self.totals).totals.is_empty());
+        let age = rate.duration(raw.at - self.run.started);
+        let gap = if has_changed {
+            age.mul_f64(CHANGED_SHARE).min(LONGEST_GAP)
+        } else if !stuck.is_empty() {
+            age.mul_f64(STUCK_SHARE).min(LONGEST_GAP)
+        } else {
+            age.mul_f64(UNCHANGED_SHARE)
+        };
+        if !is_forced && urgency == Urgency::Routine && rate.duration(raw.at - self.written.at) < gap {
+            return None;
+        }
+        self.seen.extend(raw.branches().map(|branch| branch.site));
+        let mut snapshot = self.complete(raw, namer);
+        // Readers order snapshots by their time of day, which is less exact than a tick.
+        snapshot.unix_ns = snapshot.unix_ns.max(self.written.unix_ns + 1);
+        self.written = Written { at: raw.at, unix_ns: snapshot.unix_ns, outlines, stuck };
+        Some((snapshot, urgency))
+    }
+
+    /// Names the new sites, so that the hot path can stop timing those that are idle.
+    fn classify_sites(&mut self, namer: &mut Namer) {
+        for site in Site::all(self.sites_named) {
+            let stack = namer.site(site);
+            // A stripped program's waits are all counted, and the decoder tells them apart.
+            if !frames::is_stripped(&stack) && !Awaited::of(&stack, Joins::Nothing).kind.is_contended() {
+                site.set_idle();
+            }
+            self.sites_named += 1;
+        }
+    }
+
+    /// Reads, from outside, where some of the pool's threads are blocked.
+    fn sample_jobs(&mut self, namer: &mut Namer) {
+        let mut jobs = slots::all();
+        jobs.retain(|slot| slot.job().start != Ticks::ZERO && slot.runtime().number == 0);
+        let mut reader = Reader::new(0);
+        for slot in jobs.iter().step_by(jobs.len().div_ceil(MAX_JOB_STACKS).max(1)) {
+            let thread = slot.thread_id.load(Relaxed);
+            let Some(State::Blocked(Some(call))) = reader.state(thread) else { continue };
+            let Some((trace, _)) = reader.stack(thread, &call, None, false) else { continue };
+            let stack = namer.stack(&trace);
+            // A worker that has polled nothing yet looks like a job.
+            if !stack.is_empty() && !frames::is_parked(&stack) {
+                self.jobs.add(stack, 1);
+            }
+        }
+    }
+
+    /// Names the snapshot, and adds all that has been gathered since the last.
+    fn complete(&mut self, raw: &RawSnapshot, namer: &mut Namer) -> Snapshot {
+        let rate = Rate::get();
+        let (totals, last_released) = {
+            let mut shared = lock(&self.totals);
+            (std::mem::take(&mut shared.totals), shared.last_released.clone())
+        };
+        let mut snapshot = named(raw, &self.run, namer);
+        for (key, total) in totals.into_iter().filter(|(key, _)| key.is_for_pool || !key.site.is_idle()) {
+            snapshot.waited.push(Waited {
+                stack: namer.site(key.site),
+                is_for_pool: key.is_for_pool,
+                is_certain: key.is_certain,
+                releaser: namer.site(key.releaser),
+                held_over: namer.site(key.held_over),
+                lengths: total.lengths.buckets().collect(),
+                max_ns: total.lengths.max,
+                max_ago_ns: rate.nanos(raw.at - total.longest_ended_at),
+            });
+        }
+        if raw.branches().any(|branch| branch.may_be_stuck()) {
+            for (site, wait) in last_released.into_iter().filter(|(site, _)| !site.is_idle()) {
+                snapshot.taken.push(Taken {
+                    stack: namer.site(site),
+                    releaser: namer.site(wait.releaser),
+                    taker: namer.site(wait.taker.and_then(last_await).unwrap_or_default()),
+                    ago_ns: rate.nanos(raw.at - wait.period.end),
+                });
+            }
+        }
+        snapshot.jobs = std::mem::take(&mut self.jobs).ranked();
+        snapshot.limits = take_limits(true);
+        snapshot
+    }
+}

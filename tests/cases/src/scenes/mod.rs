@@ -1,0 +1,77 @@
+//! Ordinary code, with no hint to the optimiser. The tests find a line by the comment at its end.
+
+mod hosts;
+mod locks;
+mod medley;
+mod polls;
+mod waits;
+mod wakers;
+
+use std::time::{Duration, Instant};
+
+fn ms(millis: u64) -> Duration {
+    Duration::from_millis(millis)
+}
+
+fn compute(length: Duration) {
+    let start = Instant::now();
+    while start.elapsed() < length {} // computes
+}
+
+/// The argument after the scene's name.
+fn variant() -> String {
+    std::env::args().nth(2).unwrap_or_default()
+}
+
+/// Ends the process as the variant says.
+fn die() -> ! {
+    let signal = match variant().as_str() {
+        "term" => libc::SIGTERM,
+        "kill" => libc::SIGKILL,
+        "abort" => std::process::abort(),
+        _ => 0,
+    };
+    // SAFETY: the call touches no memory.
+    unsafe { libc::raise(signal) };
+    std::process::exit(0)
+}
+
+fn die_after(millis: u64) {
+    std::thread::spawn(move || {
+        std::thread::sleep(ms(millis));
+        die()
+    });
+}
+
+pub fn run() {
+    match std::env::args().nth(1).unwrap_or_default().as_str() {
+        "everywhere" => polls::everywhere(),
+        "turns" => polls::turns(),
+        "in_place" => polls::in_place(),
+        "restless" => polls::restless(),
+        "medley" => medley::medley(),
+        "hangs" => waits::hangs(),
+        "deadlock" => waits::deadlock(),
+        "lock_queue" => waits::lock_queue(),
+        "full_pool" => waits::full_pool(),
+        "leak" => waits::leak(),
+        "healthy" => waits::healthy(),
+        "victims" => waits::victims(),
+        "frozen" => waits::frozen(),
+        "children" => wakers::children(),
+        "heartbeat" => wakers::heartbeat(),
+        "branches" => wakers::branches(),
+        "recursion" => wakers::recursion(),
+        "burst" => wakers::burst(),
+        "small_stacks" => wakers::small_stacks(),
+        "futexes" => locks::futexes(),
+        "held" => locks::held(),
+        "reads_twice" => locks::reads_twice(),
+        "dies" => hosts::dies(),
+        "serves" => hosts::serves(),
+        "closes" => hosts::closes(),
+        "mistreated" => hosts::mistreated(),
+        "daemon" => hosts::daemon(),
+        other => panic!("there is no scene {other:?}"),
+    }
+}
