@@ -1,7 +1,8 @@
 # Installs what .ci/run needs, and keeps it between runs.
 
 TOOLS=${XDG_CACHE_HOME:-$HOME/.cache}/pollcatch-ci
-RELEASED=726c9a7
+RELEASED=47bd563
+CRAWK=0.7.1
 SEMVER_CHECKS=0.47.0
 CROSS_RUST=1.94.0
 OLDEST_RUST=$(sed -n 's/^rust-version = "\(.*\)"/\1.0/p' Cargo.toml)
@@ -13,8 +14,17 @@ fail() {
   exit 1
 }
 
+# Runs a command that runs tests, and fails if it ran none, as with a filter that matches nothing.
+some() {
+  local log
+  log=$(mktemp)
+  "$@" | tee "$log"
+  grep -qE '^test result: ok\. [1-9]' "$log" || fail "no test ran in: $*"
+  rm "$log"
+}
+
 install_packages() {
-  local packages=(chromium curl gcc-aarch64-linux-gnu jq libc6-dev-arm64-cross libclang-dev prometheus qemu-user valgrind)
+  local packages=(chromium curl gdb gcc-aarch64-linux-gnu jq libc6-dev-arm64-cross libclang-dev postgresql prometheus qemu-user valgrind)
   command -v mvn >/dev/null || packages+=(maven)
   command -v jfr >/dev/null || packages+=(default-jdk-headless)
   command -v npm >/dev/null || packages+=(npm)
@@ -44,11 +54,10 @@ minio_folder() {
   echo "$TOOLS/minio/bin"
 }
 
-# Prints the path of cargo-semver-checks. It is not optimised, which would take longer than it saves.
-semver_checks() {
-  CARGO_PROFILE_RELEASE_OPT_LEVEL=0 CARGO_PROFILE_RELEASE_LTO=off \
-    cargo install --locked --root "$TOOLS/semver" --version "$SEMVER_CHECKS" cargo-semver-checks >&2
-  echo "$TOOLS/semver/bin/cargo-semver-checks"
+# tool CRATE VERSION: prints the path of that crate's program. It is not optimised, which would take longer than it saves.
+tool() {
+  CARGO_PROFILE_RELEASE_OPT_LEVEL=0 CARGO_PROFILE_RELEASE_LTO=off cargo install --locked --ignore-rust-version --root "$TOOLS/$1" --version "$2" "$1" >&2
+  echo "$TOOLS/$1/bin/$1"
 }
 
 # Runs Cargo from conda-forge's build of a Rust version, which comes with other targets' libraries too.
@@ -58,8 +67,14 @@ conda_cargo() {
   shift 2
   if [ "$(cat "$prefix/installed" 2>/dev/null)" != "rust $packages" ]; then
     command -v micromamba >/dev/null || fail "install micromamba"
-    micromamba create --yes --quiet --prefix "$prefix" --channel conda-forge "rust=$version" $packages >&2
-    echo "rust $packages" >"$prefix/installed"
+    # Two steps that run side by side may want the same one.
+    mkdir -p "$TOOLS"
+    (
+      flock 9
+      [ "$(cat "$prefix/installed" 2>/dev/null)" = "rust $packages" ] ||
+        micromamba create --yes --quiet --prefix "$prefix" --channel conda-forge "rust=$version" $packages >&2
+      echo "rust $packages" >"$prefix/installed"
+    ) 9>"$TOOLS/lock"
   fi
   PATH=$prefix/bin:$PATH CARGO_TARGET_DIR=target/rust-$version CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER=cc cargo "$@"
 }

@@ -28,7 +28,9 @@ fn handle(path: &'static str) {
 
 fn main() -> Result<(), Box<dyn Error>> {
     let recording = Profiler::load()?.start(&Config::new("requests.jfr"))?;
-    ["/", "/checkout", "/missing"].into_iter().for_each(handle);
+    for item in ["/", "/checkout", "/missing"] {
+        handle(item);
+    }
     recording.stop()?;
 
     let mut reader = asprof_jfr::Reader::new(std::fs::File::open("requests.jfr")?);

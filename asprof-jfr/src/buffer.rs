@@ -40,7 +40,9 @@ impl Buffer {
                 Some(room) if self.held.len() < room.len() => room,
                 old => {
                     let mut room = MmapMut::map_anon(LEAST_ROOM.max(self.held.len().saturating_mul(2)))?;
-                    old.iter().for_each(|old| room[..old.len()].copy_from_slice(old));
+                    for old in old.iter() {
+                        room[..old.len()].copy_from_slice(old);
+                    }
                     old.insert(room)
                 }
             };

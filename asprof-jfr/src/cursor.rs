@@ -82,7 +82,9 @@ impl<'a> Cursor<'a> {
             4 => {
                 let units = self.count()?;
                 let start = self.0;
-                (0..units).try_for_each(|_| self.int().map(drop))?;
+                for _ in 0..units {
+                    self.int().map(drop)?;
+                }
                 Text::Utf16(&start[..start.len() - self.0.len()])
             }
             5 => Text::Latin1(counted(self)?),

@@ -122,14 +122,22 @@ impl Metadata {
         match &self.classes[class].fields[..] {
             _ if depth > MAX_DEPTH => Err(TOO_DEEP),
             [] => Err(Fault::Damaged(&"a value's type has no fields")),
-            fields => fields.iter().try_for_each(|field| self.skip_field(field, input, depth)),
+            fields => {
+                for field in fields.iter() {
+                    self.skip_field(field, input, depth)?;
+                }
+                Ok(())
+            }
         }
     }
 
     #[inline]
     pub(crate) fn skip_field(&self, field: &Field, input: &mut Cursor<'_>, depth: u32) -> Decoded<()> {
         let count = if field.array { input.count()? } else { 1 };
-        (0..count).try_for_each(|_| self.skip_value(field.shape, field.class, input, depth))
+        for _ in 0..count {
+            self.skip_value(field.shape, field.class, input, depth)?;
+        }
+        Ok(())
     }
 
     /// The named field of the object at `input`, and where its value starts.

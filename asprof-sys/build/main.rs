@@ -89,7 +89,11 @@ fn embed_library() {
     println!("cargo::metadata=bundled={}", file.display());
     match bytes {
         Ok(bytes) => std::fs::write(file, bytes).expect("OUT_DIR is writable"),
-        Err(message) => message.lines().for_each(|line| println!("cargo::error={line}")),
+        Err(message) => {
+            for line in message.lines() {
+                println!("cargo::error={line}");
+            }
+        }
     }
 }
 

@@ -12,10 +12,12 @@ const DT_RELA: u64 = 7;
 const DT_RELASZ: u64 = 8;
 const DT_JMPREL: u64 = 23;
 /// The relocations that fill a slot with a function's address: `GLOB_DAT` and `JUMP_SLOT`.
-const SLOT_TYPES: &[u64] = match () {
-    () if cfg!(target_arch = "x86_64") => &[6, 7],
-    () if cfg!(target_arch = "aarch64") => &[1025, 1026],
-    () => &[],
+const SLOT_TYPES: &[u64] = if cfg!(target_arch = "x86_64") {
+    &[6, 7]
+} else if cfg!(target_arch = "aarch64") {
+    &[1025, 1026]
+} else {
+    &[]
 };
 
 /// The imports of a program or library in this process.

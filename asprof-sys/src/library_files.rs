@@ -32,7 +32,9 @@ fn opened(fd: c_int) -> Option<&'static (AtomicI32, AtomicU64)> {
 
 /// Notes that this number has been given out again, even if it is for the same file.
 pub(crate) fn disown(fd: c_int) {
-    opened(fd).inspect(|(_, known)| known.store(0, Relaxed));
+    if let Some((_, known)) = &opened(fd) {
+        known.store(0, Relaxed);
+    }
 }
 
 fn is_stolen(fd: c_int) -> bool {
@@ -47,10 +49,9 @@ unsafe extern "C" fn open(path: *const c_char, flags: c_int, mode: libc::c_uint)
     unsafe {
         let mut fd = libc::open(path, flags | libc::O_CLOEXEC, mode);
         let is_for_reading = flags & libc::O_ACCMODE == libc::O_RDONLY;
-        (!is_for_reading)
-            .then(|| raised(fd))
-            .flatten()
-            .inspect(|&high| _ = libc::close(std::mem::replace(&mut fd, high)));
+        if let Some(high) = (!is_for_reading).then(|| raised(fd)).flatten() {
+            let _ = libc::close(std::mem::replace(&mut fd, high));
+        }
         // The library may still hold this number for a file that the program has closed, and would confuse the two.
         while opened(fd).is_some() {
             disown(fd);
@@ -85,7 +86,9 @@ fn is_from_proc(fd: c_int) -> bool {
 }
 
 unsafe extern "C" fn close(fd: c_int) -> c_int {
-    OPENED.iter().for_each(|(number, _)| _ = is_stolen(number.load(Acquire)));
+    for (number, _) in OPENED.iter() {
+        let _ = is_stolen(number.load(Acquire));
+    }
     let is_its_own = match opened(fd) {
         Some((number, _)) => (!is_stolen(fd), number.store(0, Release)).0,
         None => READING.replace(-1) == fd || !WAS_ROBBED.load(Relaxed) || is_perf_event(fd) || is_from_proc(fd),
@@ -136,7 +139,9 @@ pub(crate) fn confine(library: &Imports) {
         ([c"lseek", c"lseek64"], lseek as *const ()),
     ];
     for (names, function) in stand_ins {
-        // SAFETY: each has the type and the meaning of the function that it replaces.
-        names.into_iter().for_each(|name| _ = unsafe { library.redirect(name, function as usize) });
+        for name in names {
+            // SAFETY: each has the type and the meaning of the function that it replaces.
+            let _ = unsafe { library.redirect(name, function as usize) };
+        }
     }
 }

@@ -266,8 +266,10 @@ impl Writable {
 
 impl Drop for Writable {
     fn drop(&mut self) {
-        // SAFETY: the pages get back the rights that they had.
-        self.0.iter().for_each(|(pages, protection)| _ = unsafe { protect(pages, *protection) });
+        for (pages, protection) in &self.0 {
+            // SAFETY: the pages get back the rights that they had.
+            let _ = unsafe { protect(pages, *protection) };
+        }
     }
 }
 

@@ -8,7 +8,7 @@ use crate::imports::Imports;
 use crate::objects;
 use std::ffi::{CStr, c_int, c_void};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 /// The library hooks no more objects than this.
 const MAX_OBJECTS: usize = 2048;
@@ -21,7 +21,25 @@ static CLOSED_COUNT: AtomicUsize = AtomicUsize::new(0);
 /// Whether a tracer has been asked for. It may write at any `dlopen` from then on, so the pages stay open.
 static IS_TRACING: AtomicBool = AtomicBool::new(false);
 
+/// How many objects had been unloaded when the first of the runs that are still open was opened.
+static UNLOADS: AtomicU64 = AtomicU64::new(0);
+
+fn unloads() -> u64 {
+    unsafe extern "C" fn first(object: *mut libc::dl_phdr_info, _: usize, count: *mut c_void) -> c_int {
+        // SAFETY: the loader passes a valid entry, and the pointer is to `count` below.
+        unsafe { *count.cast::<u64>() = (*object).dlpi_subs };
+        1
+    }
+    let mut count = 0u64;
+    // SAFETY: the callback writes only to `count`.
+    unsafe { libc::dl_iterate_phdr(Some(first), (&raw mut count).cast()) };
+    count
+}
+
 unsafe extern "C" fn mprotect(start: *mut c_void, len: usize, rights: c_int) -> c_int {
+    if OPENED_COUNT.load(Relaxed) == CLOSED_COUNT.load(Relaxed) {
+        UNLOADS.store(unloads(), Relaxed);
+    }
     if rights == libc::PROT_READ | libc::PROT_WRITE
         && let Some([first, end]) = OPENED.get(OPENED_COUNT.fetch_add(1, Relaxed))
     {
@@ -53,9 +71,15 @@ fn protect(from: usize, rights: c_int) {
             let (first, end) = (relro.start as usize / page * page, relro.end as usize / page * page);
             for pages in opened(from).map(|pages| pages.start.max(first)..pages.end.min(end)) {
                 if !pages.is_empty() {
-                    // SAFETY: the object is held loaded, and the call allocates nothing. The pages get the rights that the
+                    // After an unload, these may be the pages of a new object, which the loader is still relocating.
+                    let is_safe = || rights & libc::PROT_WRITE != 0 || unloads() == UNLOADS.load(Relaxed);
+                    // SAFETY: the object is held loaded, and the calls allocate nothing. The pages get the rights that the
                     // loader gave them, or more.
-                    unsafe { object.while_loaded(|| libc::mprotect(pages.start as *mut c_void, pages.len(), rights)) };
+                    unsafe {
+                        object.while_loaded(|| {
+                            is_safe() && libc::mprotect(pages.start as *mut c_void, pages.len(), rights) == 0
+                        })
+                    };
                 }
             }
         }

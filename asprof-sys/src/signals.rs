@@ -40,7 +40,9 @@ pub fn without_signals<T>(work: impl FnOnce() -> T) -> T {
     let _restore = unsafe {
         let (mut all, mut old) = (zeroed(), zeroed());
         libc::sigfillset(&mut all);
-        FAULTS.iter().for_each(|&fault| _ = libc::sigdelset(&mut all, fault));
+        for &fault in FAULTS.iter() {
+            let _ = libc::sigdelset(&mut all, fault);
+        }
         libc::pthread_sigmask(libc::SIG_BLOCK, &all, &mut old);
         Restore(old)
     };
@@ -87,7 +89,9 @@ pub(crate) fn around_init(library: Option<&Imports>, init: impl FnOnce()) {
 
 /// Gives SIGTRAP to the library for good. Only its options `begin` and `end` need that.
 pub fn lend_sigtrap() {
-    TRAP_HANDLER.get().inspect(|handler| set_action(libc::SIGTRAP, handler));
+    if let Some(handler) = &TRAP_HANDLER.get() {
+        set_action(libc::SIGTRAP, handler);
+    }
 }
 
 /// The fault of a page that is mapped, but lacks the right.

@@ -146,7 +146,9 @@ impl Options {
         if to_file {
             self.render_file(&mut items)?;
         }
-        items.0.iter().try_for_each(|item| require_version(item, version))?;
+        for item in &items.0 {
+            require_version(item, version)?;
+        }
         Ok(items.0.join(","))
     }
 

@@ -33,7 +33,10 @@ as_bytes!(_value => &[]; ());
 
 impl<T: Payload, const N: usize> Payload for [T; N] {
     fn encode(&self, out: &mut impl Write) -> io::Result<()> {
-        self.iter().try_for_each(|item| item.encode(out))
+        for item in self.iter() {
+            item.encode(out)?;
+        }
+        Ok(())
     }
 }
 

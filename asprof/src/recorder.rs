@@ -129,8 +129,10 @@ impl Recorder {
         self.path = session.our_file().flatten().map(|jfr| jfr.path.clone());
         drop(session);
         let failure = self.rotation.as_ref().and_then(|(rotation, live)| rotation.prune(live).err());
-        if !std::mem::replace(&mut self.over_budget, failure.is_some()) {
-            failure.inspect(|error| crate::warn(format_args!("{error}")));
+        if !std::mem::replace(&mut self.over_budget, failure.is_some())
+            && let Some(error) = &failure
+        {
+            crate::warn(format_args!("{error}"));
         }
     }
 

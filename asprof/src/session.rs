@@ -226,7 +226,9 @@ impl Session {
         let mut old = self.state.active.as_mut().and_then(|active| active.file.as_mut());
         old.as_mut().map_or(Ok(()), |old| old.step_aside(live))?;
         let (new, moved) = JfrFile::claim(live, OldFile::Archive)?;
-        old.inspect(|old| new.inherit_mode(&old.path));
+        if let Some(old) = &old {
+            new.inherit_mode(&old.path);
+        }
         finished.extend(moved.settle(true));
         if !was_down {
             self.halt("stop")?;

@@ -1,9 +1,9 @@
 //! What the benchmarks share. `docs/performance.md` has their methods and results.
 
-use pollcatch_analysis::PollExt;
 use anyhow::{Context, Result, ensure};
-use pollcatch_read::{Analysis, Findings};
+use pollcatch_analysis::PollExt;
 use pollcatch_format::Poll;
+use pollcatch_read::{Analysis, Findings};
 use std::hint::black_box;
 use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};

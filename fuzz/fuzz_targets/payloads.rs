@@ -2,9 +2,12 @@
 #![no_main]
 
 use pollcatch_analysis::{PollExt, frames, text};
-use pollcatch_format::{AwaitsV2, CoverageV3, EndedPoll, FuturePollV1, FutureV1, JournalV1, Logged, Names, PollV1, PollV2, PollV4, ProcessV1, Seen};
-use pollcatch_stacks::{Frame, Stack, symbols};
+use pollcatch_format::{
+    AwaitsV2, CoverageV3, EndedPoll, FuturePollV1, FutureV1, JournalV1, Logged, Names, PollV1, PollV2, PollV4,
+    ProcessV1, Seen,
+};
 use pollcatch_read::SideFile;
+use pollcatch_stacks::{Frame, Stack, symbols};
 use std::sync::Arc;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {

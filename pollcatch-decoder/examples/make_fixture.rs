@@ -47,7 +47,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     poll(async { badly_named(20) }.catch_polls(HOSTILE));
     poll(async { pollcatch::allow_blocking(|| read_config(200)) }.catch_polls("startup"));
     poll(std::future::pending::<()>().profile("config"));
-    (0..100).for_each(|_| poll(async {}.catch_polls("short")));
+    for _ in 0..100 {
+        poll(async {}.catch_polls("short"));
+    }
     Event::<[u8]>::new("app.Bytes").emit(&[0, 255])?;
     Event::<String>::new("app.Request").span(HOSTILE.into()).finish()?;
     std::thread::Builder::new()

@@ -1,7 +1,7 @@
 //! The command line.
 
-use crate::commands::{check, diff, events, export, futures, longpolls, nativemem, report, tasks, top};
-use crate::sources::Inputs;
+use crate::commands::{awaits, check, diff, events, export, futures, longpolls, nativemem, report, tasks, top};
+use crate::read::sources::Inputs;
 use clap::{Parser, Subcommand};
 
 const ABOUT: &str = "\
@@ -13,6 +13,7 @@ Examples:
   pollcatch-decoder report recordings/                      what to fix first
   pollcatch-decoder report app.jfr -o report.html           the same, as a page
   pollcatch-decoder report app.jfr --debug app.debug        the same, for a stripped program
+  pollcatch-decoder awaits app.jfr                          where the waiting time went
   pollcatch-decoder tasks app.jfr                           where every task waits
   pollcatch-decoder longpolls app.jfr 50ms                  each poll of 50 ms or more
   pollcatch-decoder diff before.jfr after.jfr               whether a fix worked
@@ -37,13 +38,15 @@ pub enum Command {
     Top(top::Arguments),
     /// Say what to fix first: long polls and waits, by the harm that each did
     Report(report::Arguments),
+    /// Show where the time went that tasks and requests spent waiting, by line
+    Awaits(awaits::Arguments),
     /// List where tasks were parked at the recording's end, or at --until
     Tasks(tasks::Arguments),
     /// List each long poll with its stack
     Longpolls(longpolls::Arguments),
     /// Say which causes are new, gone, worse or better
     Diff(diff::Arguments),
-    /// Fail, with status 3, if a poll or a wait was too long
+    /// Fail, with status 3, if a poll, a wait or a request was too long
     Check(check::Arguments),
     /// Write folded stacks, pprof or a Perfetto trace
     Export(export::Arguments),

@@ -4,16 +4,10 @@
 
 mod cli;
 mod commands;
-mod destination;
-mod filter;
-mod input;
 mod model;
 mod output;
-mod page;
-mod polls;
-mod sources;
-mod terminal;
-mod unpack;
+mod read;
+mod render;
 
 use clap::Parser;
 use cli::{Cli, Command};
@@ -26,6 +20,7 @@ fn main() -> ExitCode {
         Command::Run(arguments) => commands::run::run(arguments),
         Command::Top(arguments) => done(commands::top::run(arguments)),
         Command::Report(arguments) => done(commands::report::run(arguments)),
+        Command::Awaits(arguments) => done(commands::awaits::run(arguments)),
         Command::Tasks(arguments) => done(commands::tasks::run(arguments)),
         Command::Longpolls(arguments) => done(commands::longpolls::run(arguments)),
         Command::Diff(arguments) => done(commands::diff::run(arguments)),

@@ -99,9 +99,10 @@ impl serde_json::ser::Formatter for InertJson {
         if !fragment.contains(is_active) {
             return out.write_all(fragment.as_bytes());
         }
-        fragment
-            .chars()
-            .try_for_each(|c| if is_active(c) { write!(out, "\\u{:04x}", u32::from(c)) } else { write!(out, "{c}") })
+        for c in fragment.chars() {
+            if is_active(c) { write!(out, "\\u{:04x}", u32::from(c)) } else { write!(out, "{c}") }?;
+        }
+        Ok(())
     }
 }
 
@@ -140,4 +141,15 @@ pub fn utc(unix_ns: i64, decimals: usize) -> String {
 /// `2026-12-25 06:00:00`, in UTC.
 pub fn date(unix_ns: i64) -> String {
     utc(unix_ns, 0).replace('T', " ").replace('Z', "")
+}
+
+/// In quotes if it is text, and otherwise in hexadecimal.
+pub fn payload_text(data: &[u8]) -> String {
+    match str::from_utf8(data)
+        .ok()
+        .filter(|text| !text.contains(|c: char| pollcatch_analysis::text::is_active(c) && !c.is_whitespace()))
+    {
+        Some(text) => format!("\"{}\"", printable(text)),
+        None => format!("0x{}", pollcatch_stacks::symbols::hex(data)),
+    }
 }

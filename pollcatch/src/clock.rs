@@ -15,6 +15,10 @@ impl Ticks {
     pub(crate) const ZERO: Ticks = Ticks(0);
     pub(crate) const NEVER: Ticks = Ticks(u64::MAX);
 
+    pub(crate) fn times(self, share: f64) -> Ticks {
+        Ticks((self.0 as f64 * share) as u64)
+    }
+
     /// This, times `part` over `whole`.
     pub(crate) fn scaled(self, part: Ticks, whole: Ticks) -> Ticks {
         Ticks(pollcatch_analysis::scale(self.0, part.0, whole.0))

@@ -5,10 +5,14 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{OnceLock, PoisonError, RwLock};
 
-const OTHER: &str = "(other)";
+pub(crate) const OTHER: &str = "(other)";
+/// Twice as many as `intern_label` makes, so that a search is short.
+pub(crate) const MAX_LABELS: usize = 8192;
 
 /// By the text's address. An entry is written once, so a label that is already here costs only reads.
-static TABLE: [OnceLock<&'static str>; 8192] = [const { OnceLock::new() }; 8192];
+static TABLE: [OnceLock<&'static str>; MAX_LABELS] = [const { OnceLock::new() }; MAX_LABELS];
+/// By number, whether a label is that of a root future, and so names no request.
+static IS_ROOT: [AtomicBool; MAX_LABELS + 1] = [const { AtomicBool::new(false) }; MAX_LABELS + 1];
 static OVERFLOWED: AtomicBool = AtomicBool::new(false);
 
 /// A label's text, and the same in one word. The empty text is no label.
@@ -40,6 +44,15 @@ pub(crate) fn number(published: &'static &'static str) -> u16 {
 
 pub(crate) fn by_number(number: u16) -> Option<&'static str> {
     TABLE.get(usize::from(number).checked_sub(1)?)?.get().copied()
+}
+
+pub(crate) fn set_root(number: u16) {
+    IS_ROOT[usize::from(number)].store(true, Relaxed);
+}
+
+/// The label with this number, if it is a request's.
+pub(crate) fn of_request(number: u16) -> Option<&'static str> {
+    by_number(number).filter(|_| !IS_ROOT[usize::from(number)].load(Relaxed))
 }
 
 /// The labels used so far, and whether there were more.

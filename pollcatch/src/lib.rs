@@ -63,7 +63,6 @@ mod preload;
 mod snapshots;
 #[cfg(feature = "spans")]
 mod span_layer;
-mod spans;
 mod state;
 mod sync;
 #[cfg(feature = "tokio")]

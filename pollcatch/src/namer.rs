@@ -1,6 +1,6 @@
 //! Gives a trace its functions and lines. Each address is looked up once.
 
-use crate::capture::{self, Reader, Step, Trace};
+use crate::capture::{self, Step, ThreadReader, Trace};
 use crate::hot_path::sites::Site;
 use crate::os;
 use crate::warn::warn;
@@ -29,7 +29,7 @@ pub(crate) struct Namer {
     frames: HashMap<(u32, u32), Vec<Arc<Frame>>>,
     stacks: HashMap<Trace, Stack>,
     was_used: bool,
-    reader: Option<Reader>,
+    reader: Option<ThreadReader>,
     /// The program's file, opened while there were descriptors to spare.
     program: Option<Image>,
 }
@@ -116,7 +116,9 @@ impl Namer {
         let mut frames: Vec<Arc<Frame>> = found.flatten().cloned().collect();
         if self.frames.len() > known {
             self.was_used = true;
-            self.images.values().filter_map(|(image, _)| image.as_ref()).for_each(Image::drop_pages);
+            for item in self.images.values().filter_map(|(image, _)| image.as_ref()) {
+                Image::drop_pages(item);
+            }
         }
         if !trace.whole && !frames.is_empty() {
             frames.push(Arc::new(Frame::cut()));
@@ -129,7 +131,7 @@ impl Namer {
     }
 
     fn addresses(&mut self, addresses: impl Iterator<Item = u64>, whole: bool) -> Stack {
-        let trace = self.reader.get_or_insert_with(|| Reader::new(0)).trace(addresses, whole);
+        let trace = self.reader.get_or_insert_with(|| ThreadReader::new(0)).trace(addresses, whole);
         self.stack(&trace)
     }
 
@@ -150,7 +152,9 @@ impl Namer {
     /// Frees the indexes of lines if no address has been new since the last call.
     pub(crate) fn rest(&mut self) {
         if !std::mem::take(&mut self.was_used) {
-            self.images.values_mut().filter_map(|(image, _)| image.as_mut()).for_each(Image::forget_lines);
+            for item in self.images.values_mut().filter_map(|(image, _)| image.as_mut()) {
+                Image::forget_lines(item);
+            }
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The `tracing-subscriber` layer that gives each long poll its spans.
 
-use crate::hot_path::polls;
-use crate::spans::shard;
+use crate::hot_path::slots;
+use crate::hot_path::spans::{self, shard};
 use crate::sync::lock;
 use pollcatch_format::{Span, prefix};
 use std::fmt::{self, Write};
@@ -121,20 +121,26 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for SpanLayer {
 
     #[inline]
     fn on_enter(&self, id: &Id, _: Context<'_, S>) {
-        let Some(slot) = polls::own_slot() else { return };
+        let Some(slot) = slots::own() else { return };
         let depth = slot.span_depth.load(Relaxed);
-        slot.spans.get(depth).inspect(|top| top.store(id.into_u64(), Relaxed));
+        if let Some(top) = slot.spans.get(depth) {
+            top.store(id.into_u64(), Relaxed);
+        }
         slot.span_depth.store(depth + 1, Release);
     }
 
     #[inline]
     fn on_exit(&self, id: &Id, _: Context<'_, S>) {
-        let Some(slot) = polls::own_slot() else { return };
+        let Some(slot) = slots::own() else { return };
         let depth = slot.span_depth.load(Relaxed);
         let open = &slot.spans[..depth.min(slot.spans.len())];
         // Guards may be dropped in any order, and a span may have been entered before the thread had a slot.
         match open.iter().rposition(|open| open.load(Relaxed) == id.into_u64()).filter(|_| depth <= slot.spans.len()) {
-            Some(index) => open[index..].windows(2).for_each(|pair| pair[0].store(pair[1].load(Relaxed), Relaxed)),
+            Some(index) => {
+                for pair in open[index..].windows(2) {
+                    pair[0].store(pair[1].load(Relaxed), Relaxed);
+                }
+            }
             None if depth > slot.spans.len() => {}
             None => return,
         }
@@ -142,6 +148,9 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for SpanLayer {
     }
 
     fn on_close(&self, id: Id, _: Context<'_, S>) {
-        lock(&shard(id.into_u64()).0).remove(&id.into_u64());
+        let closed = lock(&shard(id.into_u64()).0).remove(&id.into_u64());
+        if let Some(((span, _), slot)) = closed.zip(slots::own()) {
+            spans::closed(slot, id.into_u64(), span);
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! Which threads run a runtime's workers, as far as their slots show it.
 
-use crate::capture::{self, Reader, State};
+use crate::capture::{self, State, ThreadReader};
 use crate::clock::{self, Ticks};
 use crate::hot_path::{Facts, Job, Runtime, SETTINGS, Slot};
 use crate::patch::is_worker_of;
@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 pub(crate) struct Others {
     /// When one took this thread's worker over, as happens in `block_in_place`.
     pub(crate) took_over: Option<Ticks>,
-    /// Whether they all slept, and none was polling for sockets and timers. Only a look can tell.
+    /// Whether they all slept, and none was polling for sockets and timers. Only a sample can tell.
     pub(crate) is_driver_unpolled: bool,
 }
 
@@ -83,7 +83,7 @@ impl Workers {
         slots: &[&'static Slot],
         index: usize,
         facts: &Facts,
-        reader: &mut Reader,
+        reader: &mut ThreadReader,
     ) -> bool {
         let Facts { job, runtime: Runtime { scheduler, workers, .. }, .. } = *facts;
         if scheduler == 0 || workers <= 1 {

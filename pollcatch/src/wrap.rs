@@ -2,7 +2,8 @@
 
 use crate::hot_path::PollKind;
 use crate::hot_path::polls::Wrapped;
-use crate::labels::Label;
+use crate::hot_path::requests::RequestTimer;
+use crate::labels::{self, Label};
 use crate::measure::{Measure, Profile};
 use std::panic::Location;
 use std::pin::Pin;
@@ -11,6 +12,9 @@ use std::task::{Context, Poll};
 /// Adds pollcatch's wrappers to every future. None boxes it.
 pub trait FutureExt: Future + Sized {
     /// Times this future's polls on any executor, and labels them.
+    ///
+    /// A labelled future is a *request*. Under a [`Catcher`](crate::Catcher), each is counted and timed, and the slowest
+    /// are kept with the lines that they waited at.
     ///
     /// Inside a task's poll or another wrapped future's, only the outermost is recorded, with its whole length and the label of the innermost
     /// wrapped future that took most of it. For a label made at run time, see [`intern_label`](crate::intern_label).
@@ -52,6 +56,7 @@ pin_project_lite::pin_project! {
         kind: PollKind,
         label: Label,
         spawned_at: Option<&'static Location<'static>>,
+        request: Option<RequestTimer>,
     }
 }
 
@@ -62,7 +67,14 @@ impl<F> CatchPolls<F> {
         label: &'static str,
         spawned_at: Option<&'static Location<'static>>,
     ) -> CatchPolls<F> {
-        CatchPolls { future, kind, label: Label::new(label), spawned_at }
+        let label = Label::new(label);
+        let (number, mut request) = (labels::number(label.published), None);
+        if kind == PollKind::Root {
+            labels::set_root(number);
+        } else if !label.text.is_empty() {
+            request = Some(RequestTimer::new(number));
+        }
+        CatchPolls { future, kind, label, spawned_at, request }
     }
 }
 
@@ -73,6 +85,9 @@ impl<F: Future> Future for CatchPolls<F> {
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<F::Output> {
         let this = self.project();
         let _poll = Wrapped::enter(*this.kind, *this.label, *this.spawned_at, crate::patch::current_id);
-        this.future.poll(context)
+        match this.request {
+            Some(request) => request.time(|| this.future.poll(context)),
+            None => this.future.poll(context),
+        }
     }
 }

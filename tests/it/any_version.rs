@@ -87,7 +87,9 @@ fn the_hooks_record_or_warn_once() {
     let ended = isolated(|| {
         let profiler = Profiler::load().unwrap();
         let recording = profiler.start(&Config::new("a.jfr").wall(ms(2))).unwrap();
-        (0..2).for_each(|_| hooked(|| planted_sleep(LONG)));
+        for _ in 0..2 {
+            hooked(|| planted_sleep(LONG));
+        }
         recording.stop().unwrap();
     });
     let has_events = settings(ended.dir.path().join("a.jfr"))["version"] != "4.0";

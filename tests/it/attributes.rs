@@ -143,7 +143,9 @@ fn a_test_whose_tasks_are_not_covered_does_not_pass() {
 fn tasks_that_take_short_turns_pass_on_a_crowded_core_and_long_polls_back_to_back_fail() {
     isolated(|| {
         pin_to_one_cpu();
-        (0..3).for_each(|_| drop(std::thread::spawn(|| planted_spin(ms(100_000)))));
+        for _ in 0..3 {
+            drop(std::thread::spawn(|| planted_spin(ms(100_000))));
+        }
         let turns = |count: u32, each: u64| async move {
             for _ in 0..count {
                 planted_spin(ms(each));
@@ -198,7 +200,9 @@ fn a_poll_that_was_merely_descheduled_passes() {
         pin_to_one_cpu();
         let result = guarded("100ms", async {
             tokio::task::spawn_blocking(|| {
-                (0..16).for_each(|_| drop(std::thread::spawn(|| planted_spin(ms(100_000)))))
+                for _ in 0..16 {
+                    drop(std::thread::spawn(|| planted_spin(ms(100_000))));
+                }
             })
             .await
             .unwrap();

@@ -34,11 +34,10 @@ fn help(errands: mpsc::Receiver<Errand>) {
         } else {
             waker.wake_by_ref()
         }
-        if kept.len() > 50 {
-            Some(kept.swap_remove(random.usize(..kept.len())))
-                .filter(|_| random.bool())
-                .into_iter()
-                .for_each(Waker::wake);
+        if kept.len() > 50
+            && let Some(item) = Some(kept.swap_remove(random.usize(..kept.len()))).filter(|_| random.bool())
+        {
+            Waker::wake(item);
         }
     }
 }
@@ -100,7 +99,9 @@ fn stress_no_wake_is_lost_and_no_task_is_leaked() {
             }
         }
         drop(helpers);
-        threads.into_iter().for_each(|thread| thread.join().unwrap());
+        for thread in threads {
+            thread.join().unwrap();
+        }
         assert_eq!(Arc::strong_count(&token), 1);
         // No record outlasts its task.
         let _catcher = start();
@@ -115,8 +116,10 @@ fn a_future_that_wakes_the_waker_which_it_replaces_still_parks() {
         let (counted, mut stored) = (polls.clone(), None::<Waker>);
         let fussy = future::poll_fn(move |context| {
             counted.fetch_add(1, SeqCst);
-            if !stored.as_ref().is_some_and(|stored| stored.will_wake(context.waker())) {
-                stored.replace(context.waker().clone()).into_iter().for_each(Waker::wake);
+            if !stored.as_ref().is_some_and(|stored| stored.will_wake(context.waker()))
+                && let Some(item) = stored.replace(context.waker().clone())
+            {
+                Waker::wake(item);
             }
             Poll::<()>::Pending
         });
@@ -140,7 +143,9 @@ fn tasks_and_on_wait_answer_while_every_worker_is_blocked() {
             Catcher::builder("a.jfr").on_wait(move |found| _ = told.send(found.to_string())).start().unwrap();
         let (runtime, key, barrier) = (runtime(1), Arc::new(tokio::sync::Mutex::new(())), Arc::new(Barrier::new(2)));
         let (_guard, its) = (key.blocking_lock(), barrier.clone());
-        (0..3).for_each(|_| drop(runtime.spawn(wants_the_key(key.clone()))));
+        for _ in 0..3 {
+            drop(runtime.spawn(wants_the_key(key.clone())));
+        }
         runtime.spawn(async move { (its.wait(), its.wait()) });
         barrier.wait();
         let listed = pollcatch::tasks().to_string();

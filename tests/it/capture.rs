@@ -180,7 +180,9 @@ fn a_sample_takes_nothing_of_a_stack_that_is_nearly_full() {
         if padding.as_ptr().addr() - low > 2500 {
             descend(low)
         } else {
-            (0..30_000_000).for_each(|round| _ = black_box(round))
+            for round in 0..30_000_000 {
+                let _ = black_box(round);
+            }
         }
         black_box(&padding);
     }

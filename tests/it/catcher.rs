@@ -203,7 +203,9 @@ fn an_overwritten_after_hook_is_not_taken_for_a_stuck_poll() {
                 let mut builder = if is_multi { Builder::new_multi_thread() } else { Builder::new_current_thread() };
                 pollcatch::instrument(builder.enable_time());
                 let runtime = builder.on_after_task_poll(|_| {}).build().unwrap();
-                (0..3).for_each(|_| runtime.block_on(runtime.spawn(async {})).unwrap());
+                for _ in 0..3 {
+                    runtime.block_on(runtime.spawn(async {})).unwrap();
+                }
                 runtime.block_on(async { tokio::time::sleep(ms(1500)).await });
                 assert_eq!(pollcatch::counters().unwrap().stuck, 0);
             });

@@ -29,7 +29,9 @@ fn rotation_loses_no_poll_and_a_stuck_one_is_one_across_files() {
         let catcher = Catcher::builder("a.jfr").rotation(Rotation::new().every(ms(100))).start().unwrap();
         std::thread::scope(|scope| {
             scope.spawn(|| hooked(|| planted_nap(ms(2500))));
-            (0..100).for_each(|_| hooked(|| planted_sleep(ms(12))));
+            for _ in 0..100 {
+                hooked(|| planted_sleep(ms(12)));
+            }
         });
         catcher.stop().unwrap();
         assert!(jfr_files(".").len() > 3 && jfr_files(".").iter().all(|file| chunks(file, |_| {}) > 0));
@@ -83,7 +85,9 @@ fn no_worker_writes_or_waits_for_a_rotation() {
         let (written, start, mut sleeps) = (writes(), std::time::Instant::now(), 0);
         while start.elapsed() < ms(2000) {
             let before = faults_and_sleeps();
-            (0..1000).for_each(|_| hooked(|| {}));
+            for _ in 0..1000 {
+                hooked(|| {});
+            }
             let after = faults_and_sleeps();
             // A page fault can wait for the disk or for the memory map.
             sleeps += if after.0 == before.0 { after.1 - before.1 } else { 0 };
@@ -171,7 +175,9 @@ fn processes_that_share_a_path_lose_nothing() {
         isolated_with(&[("SHARED_FILE", file.as_ref())], || {
             let rotation = Rotation::new().every(ms(300));
             let catcher = Catcher::builder(std::env::var("SHARED_FILE").unwrap()).rotation(rotation).start().unwrap();
-            (0..50).for_each(|_| hooked(|| planted_sleep(ms(30))));
+            for _ in 0..50 {
+                hooked(|| planted_sleep(ms(30)));
+            }
             catcher.stop().unwrap();
         })
     };
@@ -196,7 +202,9 @@ fn each_finished_file_reaches_the_callback_before_the_budget_deletes_it() {
         };
         let rotation = Rotation::new().every(ms(100)).budget(64 << 10);
         let catcher = Catcher::builder("a.jfr").rotation(rotation).on_file(keep).start().unwrap();
-        (0..30).for_each(|_| hooked(|| planted_sleep(ms(30))));
+        for _ in 0..30 {
+            hooked(|| planted_sleep(ms(30)));
+        }
         catcher.stop().unwrap();
         eventually("the last file", || std::fs::exists("kept/a.jfr").unwrap() && analyse("kept").polls.len() == 30);
     });
@@ -211,7 +219,9 @@ fn under_contention_each_poll_is_recorded_or_counted_as_lost() {
             for _ in 0..32 {
                 scope.spawn(|| (0..20_000).take_while(|_| !stop.load(SeqCst)).for_each(|_| key.emit(&[]).unwrap()));
             }
-            (0..100).for_each(|_| hooked(|| planted_sleep(ms(2))));
+            for _ in 0..100 {
+                hooked(|| planted_sleep(ms(2)));
+            }
             stop.store(true, SeqCst);
         });
         catcher.stop().unwrap();
@@ -259,7 +269,9 @@ fn ten_million_short_tasks_leave_memory_flat() {
         let runtime = runtime(0);
         let thousands = |count: u32| {
             for _ in 0..count {
-                (0..999).for_each(|_| drop(runtime.spawn(async {})));
+                for _ in 0..999 {
+                    drop(runtime.spawn(async {}));
+                }
                 runtime.block_on(runtime.spawn(async {})).unwrap();
             }
             catcher.flush().unwrap();

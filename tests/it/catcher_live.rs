@@ -131,7 +131,9 @@ fn reports_are_limited_but_the_file_has_every_poll() {
     isolated(|| {
         let start = std::time::Instant::now();
         let (catcher, reports) = listening(Catcher::builder("a.jfr").threshold(ms(1)).reports_per_second(1));
-        (0..200).for_each(|_| hooked(|| planted_sleep(ms(2))));
+        for _ in 0..200 {
+            hooked(|| planted_sleep(ms(2)));
+        }
         catcher.flush().unwrap();
         let counters = catcher.counters();
         catcher.stop().unwrap();

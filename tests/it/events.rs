@@ -77,7 +77,9 @@ fn the_mark_moves_for_samples_only_and_on_either_clock() {
         let key = profiler.register_event("own").unwrap();
         let recording = profiler.start(&Config::new("a.jfr").cpu(ms(3_600_000))).unwrap();
         let mark = profiler.sample_mark().unwrap();
-        (0..10).for_each(|_| key.emit(b"x").unwrap());
+        for _ in 0..10 {
+            key.emit(b"x").unwrap();
+        }
         assert_eq!(profiler.sample_mark(), Some(mark));
         recording.stop().unwrap();
 

@@ -96,7 +96,9 @@ fn accepted<T>(result: Result<T, asprof::Error>) -> Option<T> {
 fn assert_files_whole() {
     for file in jfr_files(".").into_iter().filter(|file| std::fs::read(file).unwrap().starts_with(b"FLR")) {
         chunks(file, |chunk| {
-            chunk.samples().for_each(|sample| drop(chunk.stacks().get(sample.unwrap().stack).unwrap()))
+            for sample in chunk.samples() {
+                drop(chunk.stacks().get(sample.unwrap().stack).unwrap());
+            }
         });
     }
 }

@@ -43,7 +43,9 @@ fn a_poll_that_straddles_chunks_is_one_entry() {
             Profiler::load().unwrap().start(&Config::new("a.jfr").wall(ms(2)).wall_batching(false)).unwrap();
         hooked(|| {
             planted_sleep(LONG);
-            (0..3).for_each(|_| recording.flush().unwrap());
+            for _ in 0..3 {
+                recording.flush().unwrap();
+            }
             planted_nap(LONG);
         });
         recording.stop().unwrap();
@@ -59,7 +61,9 @@ fn a_large_chunk_gives_each_long_poll_all_its_samples() {
         // SAFETY: the recording has installed the signal's handler.
         let sample = |count: u32| (0..count).for_each(|_| _ = unsafe { libc::raise(libc::SIGVTALRM) });
         for long_samples in [1, 700, 1500] {
-            (0..20_000).for_each(|_| hooked(|| sample(1)));
+            for _ in 0..20_000 {
+                hooked(|| sample(1));
+            }
             hooked(|| (sample(long_samples), planted_sleep(LONG)).1);
         }
         recording.stop().unwrap();
@@ -81,7 +85,9 @@ fn a_large_chunk_gives_each_long_poll_all_its_samples() {
 fn nested_pairs_are_one_poll_and_a_stray_after_hook_is_nothing() {
     isolated(|| {
         let findings = sample_while(Clock::Counter, || {
-            (0..3).for_each(|_| after_poll_hook());
+            for _ in 0..3 {
+                after_poll_hook();
+            }
             hooked(|| {
                 hooked(|| planted_sleep(LONG));
                 runtime(1).block_on(async { planted_nap(LONG) }.catch_polls("inner"));

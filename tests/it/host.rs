@@ -177,7 +177,9 @@ fn a_file_size_limit_is_an_error_and_leaves_no_temporary_folder() {
         limit_file_size(100_000);
         let (recording, key) =
             (profiler.start(&Config::new("a.jfr")).unwrap(), profiler.register_event("filler").unwrap());
-        (0..1000).for_each(|_| key.emit(&payload).unwrap());
+        for _ in 0..1000 {
+            key.emit(&payload).unwrap();
+        }
         assert!(recording.stop().unwrap_err().to_string().contains("limit on the size of files"));
     });
     let mut left = std::fs::read_dir(&temporary).unwrap().map(|entry| entry.unwrap().file_name());

@@ -99,7 +99,9 @@ fn the_newer_functions_are_optional() {
         assert_eq!(profiler.sample_mark(), None);
         assert_eq!(profiler.register_event("a").unwrap_err().kind(), ErrorKind::Unsupported);
         assert_eq!(profiler.execute("list").unwrap_err().to_string(), "async-profiler: the stand-in fails");
-        (0..3).for_each(|_| hooked(|| {}));
+        for _ in 0..3 {
+            hooked(|| {});
+        }
     });
     assert_eq!(ended.stderr.matches("not being recorded").count(), 1, "{}", ended.stderr);
 }

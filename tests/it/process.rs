@@ -151,7 +151,9 @@ fn exit_of_a_thread_may_poll_from_any_destructor() {
         let exits = || {
             for polls_first in [true, false] {
                 let thread = std::thread::spawn(move || {
-                    keys.into_iter().for_each(|key| set_key(key, 1 << 16 | key as usize));
+                    for key in keys {
+                        set_key(key, 1 << 16 | key as usize);
+                    }
                     if polls_first {
                         LOCAL.with(|_| hooked(|| {}));
                         // Left unpaired.
@@ -193,9 +195,9 @@ fn a_forked_child_is_refused_and_leaves_the_parents_file_whole() {
         let stop = std::sync::atomic::AtomicBool::new(false);
         std::thread::scope(|scope| {
             scope.spawn(|| {
-                (0..300_000)
-                    .take_while(|_| !stop.load(SeqCst))
-                    .for_each(|_| key.emit(b"parent").and(profiler.status().map(drop)).unwrap())
+                for _ in (0..300_000).take_while(|_| !stop.load(SeqCst)) {
+                    key.emit(b"parent").and(profiler.status().map(drop)).unwrap();
+                }
             });
             for _ in 0..20 {
                 let status = in_forked_child(|| {
@@ -210,7 +212,9 @@ fn a_forked_child_is_refused_and_leaves_the_parents_file_whole() {
                     ];
                     assert!(results.into_iter().all(|result| result.unwrap_err().kind() == ErrorKind::Closed));
                     // Enough for the library's malloc hook to fill and write a buffer.
-                    (0..20_000).for_each(|_| hooked(|| drop(std::hint::black_box(Vec::<u8>::with_capacity(65_537)))));
+                    for _ in 0..20_000 {
+                        hooked(|| drop(std::hint::black_box(Vec::<u8>::with_capacity(65_537))));
+                    }
                     42
                 });
                 assert_eq!(status, 42);

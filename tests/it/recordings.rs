@@ -208,7 +208,9 @@ fn the_programs_signal_handlers_are_kept() {
         assert!(
             event_count("a.jfr", "jdk.ExecutionSample") > 0 && event_count("a.jfr", "profiler.WallClockSample") > 0
         );
-        [libc::SIGPROF, libc::SIGVTALRM].into_iter().for_each(raise);
+        for item in [libc::SIGPROF, libc::SIGVTALRM] {
+            raise(item);
+        }
         assert_eq!(calls.load(SeqCst), 2);
     });
 }
@@ -236,7 +238,9 @@ fn a_stop_neither_waits_nor_kills_whatever_became_of_sigio() {
 #[test]
 fn a_stop_right_after_a_start_does_not_wait_out_a_long_interval() {
     isolated(|| {
-        (0..300).for_each(|_| record(&Config::in_memory().wall(ms(86_400_000)), || {}));
+        for _ in 0..300 {
+            record(&Config::in_memory().wall(ms(86_400_000)), || {});
+        }
         assert_eq!(Profiler::load().unwrap().status().unwrap(), Status::Idle);
     });
 }
@@ -279,7 +283,9 @@ fn a_hundred_starts_and_stops_leave_valid_files_and_nothing_else() {
         let threads = count_entries("/proc/self/task");
         record(&Config::new("warm.jfr").wall(ms(1)), || planted_sleep(LONG));
         let descriptors = count_entries("/proc/self/fd");
-        (0..100).for_each(cycle);
+        for item in 0..100 {
+            cycle(item);
+        }
         eventually("the threads' end", || count_entries("/proc/self/task") == threads);
         assert_eq!(count_entries("/proc/self/fd"), descriptors);
     });
@@ -310,7 +316,9 @@ fn rotation_by_size_keeps_to_the_budget() {
         let mut seen = std::collections::BTreeSet::new();
         record(&Config::new("app.jfr").rotate(Rotation::new().file_size(64 << 10).budget(512 << 10)), || {
             eventually("more files than the budget holds", || {
-                (0..4).for_each(|_| key.emit(&[7; 2000]).unwrap());
+                for _ in 0..4 {
+                    key.emit(&[7; 2000]).unwrap();
+                }
                 seen.extend(jfr_files("."));
                 seen.len() > 14
             });
@@ -330,7 +338,9 @@ fn a_write_that_fails_at_any_point_is_an_error() {
         let key = profiler.register_event("filler").unwrap();
         let attempt = || {
             let recording = profiler.start(&Config::new("a.jfr").cpu(ms(1_000_000)).cpu_load(false))?;
-            (0..5).try_for_each(|_| key.emit(&[7; 1000]))?;
+            for _ in 0..5 {
+                key.emit(&[7; 1000])?;
+            }
             recording.flush()?;
             recording.stop()
         };

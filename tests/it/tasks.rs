@@ -305,9 +305,9 @@ fn back_to_back_short_polls_are_a_busy_runtime_and_blame_no_function() {
             });
             assert_none_blamed(&findings);
             let summary = pollcatch_analysis::causes::rank(findings.busy.iter().chain(&findings.polls), &[]);
-            // On a loaded machine, the worker may lack a CPU for most of the time instead.
             let is_busy = summary.busy.first().is_some_and(|place| place.key.title().ends_with("planted_spin"));
-            assert!(is_busy || summary.starvation.polls > 0, "{flavour} {tasks}: {:?}", summary.busy);
+            // A worker that lacked a CPU for half of the 800 ms was not busy. One starved poll is no excuse.
+            assert!(is_busy || summary.starvation.total_ns > 400_000_000, "{flavour} {tasks}: {:?}", summary.busy);
         });
     }
 }
@@ -355,7 +355,9 @@ fn ten_million_short_polls_blame_no_function() {
                 }
             };
             let tasks: Vec<_> = (0..100).map(|_| runtime.spawn(task())).collect();
-            tasks.into_iter().for_each(|task| runtime.block_on(task).unwrap());
+            for task in tasks {
+                runtime.block_on(task).unwrap();
+            }
         });
         assert_none_blamed(&findings);
         assert_eq!(findings.coverage.polls_seen.tasks, 10_000_100);

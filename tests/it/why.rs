@@ -91,7 +91,9 @@ fn a_full_stdout_is_named() {
 
 #[inline(never)]
 fn planted_faults(pages: &[u8]) {
-    (0..pages.len() / 4096).for_each(|page| _ = black_box(pages[page * 7919 * 4096 % pages.len()]));
+    for page in 0..pages.len() / 4096 {
+        let _ = black_box(pages[page * 7919 * 4096 % pages.len()]);
+    }
 }
 
 #[test]
@@ -149,7 +151,9 @@ fn lockers() -> Vec<(&'static str, Locker)> {
 #[test]
 fn the_holder_of_each_kind_of_lock_is_named_and_no_bystander() {
     isolated(|| {
-        (0..8).for_each(|_| drop(std::thread::spawn(|| planted_sleep(ms(1_000_000)))));
+        for _ in 0..8 {
+            drop(std::thread::spawn(|| planted_sleep(ms(1_000_000))));
+        }
         let catcher = Catcher::builder("a.jfr").start().unwrap();
         let holds: [(&str, fn()); 2] = [("planted_nap", || planted_nap(LONG)), ("planted_spin", || planted_spin(LONG))];
         let mut expected = Vec::new();
@@ -208,11 +212,9 @@ fn short_polls(workers: usize, cpu: Duration) {
             tokio::task::yield_now().await;
         }
     };
-    (0..2 * workers)
-        .map(|_| runtime.spawn(work()))
-        .collect::<Vec<_>>()
-        .into_iter()
-        .for_each(|task| runtime.block_on(task).unwrap());
+    for task in (0..2 * workers).map(|_| runtime.spawn(work())).collect::<Vec<_>>() {
+        runtime.block_on(task).unwrap();
+    }
 }
 
 #[track_caller]
@@ -282,7 +284,9 @@ fn a_cause_says_for_how_long_it_held_every_worker() {
             std::thread::sleep(ms(50));
             let tasks =
                 [both.clone(), both].map(|both| runtime.spawn(async move { (both.wait(), planted_sleep(LONG)).1 }));
-            tasks.into_iter().for_each(|task| runtime.block_on(task).unwrap());
+            for task in tasks {
+                runtime.block_on(task).unwrap();
+            }
         });
         let causes = rank(&findings.polls, &[]).causes;
         let held = |function: &str| {

@@ -170,7 +170,9 @@ pub(crate) fn is_linked(file: &File) -> bool {
 /// Runs `work` with this thread renamed, so that the threads which it starts inherit that name.
 pub(crate) fn with_thread_name<T>(name: &str, work: impl FnOnce() -> T) -> T {
     let (mut old, mut new) = ([0u8; 16], [0u8; 16]);
-    new[..15].iter_mut().zip(name.bytes()).for_each(|(place, byte)| *place = byte);
+    for (place, byte) in new[..15].iter_mut().zip(name.bytes()) {
+        *place = byte;
+    }
     // SAFETY: a thread's name has 16 bytes with its NUL, as both buffers do.
     unsafe {
         libc::prctl(libc::PR_GET_NAME, old.as_mut_ptr());

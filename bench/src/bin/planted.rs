@@ -2,11 +2,11 @@
 //!
 //! The argument is the threshold in milliseconds, 10 by default.
 
-use pollcatch_analysis::PollExt;
 use anyhow::{Result, ensure};
 use benchmarks::{PLANTED_LINES, median, ms, new_runtime, planted_sleep, planted_spin, sits_at};
-use pollcatch_stacks::Stack;
+use pollcatch_analysis::PollExt;
 use pollcatch_analysis::frames::{culprit, with_place};
+use pollcatch_stacks::Stack;
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::atomic::AtomicBool;

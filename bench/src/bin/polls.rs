@@ -2,9 +2,9 @@
 //!
 //! The processes take turns of a few milliseconds on one core, so that drift touches all alike.
 
-use pollcatch_analysis::PollExt;
 use anyhow::{Context, Result};
 use benchmarks::{median, this_program};
+use pollcatch_analysis::PollExt;
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, ChildStdout, Command, Stdio};
 

@@ -5,8 +5,8 @@ use anyhow::{Context, Result, ensure};
 use benchmarks::{PLANTED_LINES, Server, ms, planted_sleep, sits_at, wrk};
 use pollcatch::FutureExt;
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use tracing_subscriber::prelude::*;
 
 const BUDGET: u64 = 2 << 20;

@@ -1,6 +1,7 @@
 //! The one place that says whether a poll is at fault, for how long, and in which stacks.
 
-use crate::{Tally, frames, scale, sum};
+use crate::frames;
+use crate::tally::{Tally, scale, sum};
 use pollcatch_format::{Poll, PollSample, Source, Wait, WaitKind};
 use pollcatch_stacks::Stack;
 
@@ -72,14 +73,20 @@ pub fn blame<'a>(poll: &'a Poll, limit_ns: u64, allow: &[impl AsRef<str>]) -> Bl
 
     // A sampled poll has no threshold, so it is excused if next to nothing of it is left.
     let excuse_limit = if poll.is_caught() { poll.threshold_ns.max(limit_ns) } else { limit_ns.max(length / 10) };
-    let verdict = match () {
-        () if length < limit_ns => Verdict::Short,
-        () if poll.excused || (excused_ns > 0 && rest < excuse_limit) => Verdict::Excused,
-        () if own_ns >= limit_ns => Verdict::AtFault,
-        () if allowed_ns > starved_ns || own_ns.saturating_add(starved_ns) < limit_ns => Verdict::Allowed,
+    let verdict = if length < limit_ns {
+        Verdict::Short
+    } else if poll.excused || (excused_ns > 0 && rest < excuse_limit) {
+        Verdict::Excused
+    } else if own_ns >= limit_ns {
+        Verdict::AtFault
+    } else if allowed_ns > starved_ns || own_ns.saturating_add(starved_ns) < limit_ns {
+        Verdict::Allowed
+    } else if own_ns >= limit_ns / 10 * 9 && starved_ns < own_ns / 2 {
         // A short wait for a core, as after any sleep, does not clear a poll that was long enough nearly by itself.
-        () if own_ns >= limit_ns / 10 * 9 && starved_ns < own_ns / 2 => Verdict::AtFault,
-        () => Verdict::Starved,
+
+        Verdict::AtFault
+    } else {
+        Verdict::Starved
     };
     if verdict == Verdict::Excused && excused.is_empty() {
         // The hand-off was seen, but `block_in_place` was inlined.

@@ -8,11 +8,11 @@ const MAX_NAMES: usize = 1 << 16;
 
 /// What one `Catcher` covered.
 #[derive(Clone, Debug, Default)]
-struct Run {
+struct RunCoverage {
     saw_polls: bool,
     covered_tasks: bool,
     /// Why it did not stand in the task tables, if it says.
-    no_tables: String,
+    no_vtables: String,
 }
 
 /// A few of these names, as a list in words.
@@ -63,7 +63,7 @@ pub struct Coverage {
     pub processes: BTreeMap<u64, ProcessV1>,
     /// The time in long polls that found a queue full.
     pub dropped_ns: u64,
-    runs: BTreeMap<u64, Run>,
+    runs: BTreeMap<u64, RunCoverage>,
     pub names_missing: u64,
     /// pollcatch's events whose payload is malformed.
     pub malformed: u64,
@@ -98,7 +98,7 @@ impl Coverage {
         run.saw_polls |= report.polls.total() > 0;
         run.covered_tasks |=
             report.task_hooks || report.workers_watched > 0 || report.polls.tasks > 0 || report.polls.hooks > 0;
-        run.no_tables = report.no_tables;
+        run.no_vtables = report.no_vtables;
         self.no_awaits = self.no_awaits.take().or(Some(report.no_awaits).filter(|reason| !reason.is_empty()));
         self.workers_watched = self.workers_watched.max(report.workers_watched);
         self.dropped_ns = self.dropped_ns.saturating_add(report.dropped_ns);
@@ -134,8 +134,8 @@ impl Coverage {
     }
 
     fn without_tables(&self, has_hooks: bool) -> BTreeSet<String> {
-        let runs = self.runs.values().filter(|run| !run.no_tables.is_empty() && run.covered_tasks == has_hooks);
-        runs.map(|run| Coverage::explain_no_tables(&run.no_tables, has_hooks)).collect()
+        let runs = self.runs.values().filter(|run| !run.no_vtables.is_empty() && run.covered_tasks == has_hooks);
+        runs.map(|run| Coverage::explain_no_vtables(&run.no_vtables, has_hooks)).collect()
     }
 
     /// Sentences about tasks that were not timed.
@@ -146,7 +146,7 @@ impl Coverage {
         if !self.uncovered.is_empty() {
             lines.push(format!("These threads run tasks that are not watched: {}. {advice}", some_of(&self.uncovered)));
         }
-        if self.runs.values().any(|run| run.saw_polls && !run.covered_tasks && run.no_tables.is_empty()) {
+        if self.runs.values().any(|run| run.saw_polls && !run.covered_tasks && run.no_vtables.is_empty()) {
             lines.push(format!("Only wrapped futures are covered, not tasks from `tokio::spawn`. {advice}"));
         }
         lines
@@ -170,7 +170,7 @@ impl Coverage {
     }
 
     /// What to say when the task tables are not stood in.
-    pub fn explain_no_tables(reason: &str, has_hooks: bool) -> String {
+    pub fn explain_no_vtables(reason: &str, has_hooks: bool) -> String {
         match has_hooks {
             true => format!(
                 "Tasks are timed by Tokio's own hooks, because {reason}. Those miss a `LocalSet`, and any runtime that \
@@ -224,18 +224,24 @@ impl Coverage {
         if self.side_polls > 0 {
             lines.push(format!("{} polls come from the side file.", self.side_polls));
         }
-        if !self.saw_polls() {
-            lines.push(match (self.threshold_ns, self.samples) {
-                (Some(_), _) => "A Catcher ran, but no polls were seen: no Tokio task ran, and no wrapped future. The future \
-                                 given to `block_on` is no task: use `#[pollcatch::main]`, or wrap it with `catch_polls`."
-                    .into(),
-                (None, samples) => format!(
-                    "The recording has {samples} samples, but no polls were seen: the poll hooks were not installed, or no \
-                     sample hit a poll. Use `#[pollcatch::main]`, or start a `Catcher`."
-                ),
-            });
-        }
+        lines.extend(self.explain_no_polls());
         lines
+    }
+
+    /// What to say if no polls were seen.
+    pub fn explain_no_polls(&self) -> Option<String> {
+        match (self.threshold_ns, self.samples) {
+            _ if self.saw_polls() => None,
+            (Some(_), _) => Some(
+                "A Catcher ran, but no polls were seen: no Tokio task ran, and no wrapped future. The future given to \
+                 `block_on` is no task: use `#[pollcatch::main]`, or wrap it with `catch_polls`."
+                    .into(),
+            ),
+            (None, samples) => Some(format!(
+                "The recording has {samples} samples, but no polls were seen: the poll hooks were not installed, or no \
+                 sample hit a poll. Use `#[pollcatch::main]`, or start a `Catcher`."
+            )),
+        }
     }
 
     /// Sentences about long polls that may be missing.

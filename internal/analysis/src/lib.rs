@@ -8,6 +8,7 @@
 mod blame;
 pub mod causes;
 mod coverage;
+pub mod findings;
 pub mod frames;
 mod tally;
 pub mod text;

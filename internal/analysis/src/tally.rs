@@ -1,6 +1,7 @@
 //! Sums and spreads, in bounded memory.
 
 use foldhash::HashMap;
+use pollcatch_format::Histogram;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::hash::Hash;
@@ -54,7 +55,9 @@ impl<K: Ord + Hash + Clone> Tally<K> {
 impl<K: Ord + Hash + Clone> FromIterator<(K, u64)> for Tally<K> {
     fn from_iter<I: IntoIterator<Item = (K, u64)>>(items: I) -> Tally<K> {
         let mut tally = Tally::default();
-        items.into_iter().for_each(|(key, amount)| tally.add(key, amount));
+        for (key, amount) in items {
+            tally.add(key, amount);
+        }
         tally
     }
 }
@@ -126,10 +129,26 @@ impl Lengths {
     }
 
     pub fn absorb(&mut self, other: &Lengths) {
+        let total = sum([self.total, other.total]);
         for (value, count) in other.buckets() {
             self.add_many(value, count);
         }
-        self.max = self.max.max(other.max);
+        (self.total, self.max) = (total, self.max.max(other.max));
+    }
+
+    /// Adds what a recording holds. The buckets' middles are scaled so that they add up to the exact total.
+    pub fn add_histogram(&mut self, histogram: &Histogram) {
+        let rough = sum(histogram.buckets.iter().map(|&(length, count)| length.saturating_mul(count)));
+        let total = sum([self.total, histogram.total_ns]);
+        for &(length, count) in &histogram.buckets {
+            self.add_many(scale(length, histogram.total_ns, rough).min(histogram.max_ns), count);
+        }
+        (self.total, self.max) = (total, self.max.max(histogram.max_ns));
+    }
+
+    /// How many are this long or longer.
+    pub fn count_from(&self, least: u64) -> u64 {
+        sum(self.buckets.range(least..).map(|(_, &(_, count))| count))
     }
 
     /// The sum of those that are this long or longer.
@@ -160,7 +179,9 @@ mod tests {
 
     fn of(values: impl Iterator<Item = u64>) -> Lengths {
         let mut lengths = Lengths::default();
-        values.for_each(|value| lengths.add(value));
+        for value in values {
+            lengths.add(value);
+        }
         lengths
     }
 

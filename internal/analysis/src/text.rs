@@ -57,6 +57,11 @@ pub fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
+/// `part` of `whole`, as a whole number of percent.
+pub fn percent(part: u64, whole: u64) -> f64 {
+    (part as f64 * 100.0 / whole.max(1) as f64).round()
+}
+
 /// Nanoseconds, shown to about three figures: `10.2 ms`.
 #[derive(Clone, Copy, Debug)]
 pub struct Nanos(pub u64);

@@ -1,7 +1,7 @@
 //! What a `Catcher` says of itself: its process, what it saw, and what it could not see.
 
 use super::wire::{Reader, Writer};
-use crate::prefix;
+use crate::wire::prefix;
 
 /// These keep a coverage event within an event's size.
 const MAX_NAMES: usize = 8;
@@ -109,7 +109,7 @@ pub struct CoverageV3 {
     /// The names of threads that ran tasks unwatched. Only version 2 has any.
     pub uncovered: Vec<String>,
     /// Why the task tables are not stood in, and why awaits are not watched. Each is empty if they are.
-    pub no_tables: String,
+    pub no_vtables: String,
     pub no_awaits: String,
     /// The copies of Tokio that were not reached.
     pub unreached: Vec<String>,
@@ -137,7 +137,7 @@ impl CoverageV3 {
             kept.iter().fold(out.ints(&[kept.len() as u64]), |out, name| out.text(prefix(name, MAX_NAME_LEN)))
         };
         let out = names(out.ints(&[self.dropped_ns, self.workers_watched, gaps]), &[]);
-        let out = out.text(prefix(&self.no_tables, MAX_REASON_LEN)).text(prefix(&self.no_awaits, MAX_REASON_LEN));
+        let out = out.text(prefix(&self.no_vtables, MAX_REASON_LEN)).text(prefix(&self.no_awaits, MAX_REASON_LEN));
         names(names(out, &self.unreached), &self.untimed_roots).ints(&[self.flush, self.is_last.into(), self.lead_ns]).0
     }
 
@@ -154,13 +154,13 @@ impl CoverageV3 {
         if name != Self::NAME {
             return Some(CoverageV3 { no_awaits: "the recording is older than that feature".into(), ..coverage });
         }
-        let (no_tables, no_awaits) = (input.text()?.into(), input.text()?.into());
+        let (no_vtables, no_awaits) = (input.text()?.into(), input.text()?.into());
         let (unreached, untimed_roots, [flush, last]) = (names(input)?, names(input)?, input.ints()?);
         // Older writers end before it.
         let lead_ns = input.int().unwrap_or(0);
         Some(CoverageV3 {
             lead_ns,
-            no_tables,
+            no_vtables,
             no_awaits,
             unreached,
             untimed_roots,

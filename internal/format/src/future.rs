@@ -54,7 +54,7 @@ impl<'a> FutureV1<'a> {
         let out = out.u64s(&[self.cpu_ns, self.scheduled_ns].map(|nanos| nanos.unwrap_or(UNMEASURED)));
         let values = &self.values[..self.values.len().min(16)];
         let out = out.text(self.label).u8(values.len() as u8);
-        values.iter().fold(out, |out, &(name, value)| out.text(crate::prefix(name, 64)).u64s(&[value])).0
+        values.iter().fold(out, |out, &(name, value)| out.text(crate::wire::prefix(name, 64)).u64s(&[value])).0
     }
 
     /// `None` if the bytes are malformed.

@@ -64,7 +64,9 @@ impl EndedPoll {
         let words = [self.start, self.end_unix_ns as u64, self.duration_ns, self.excused_ns, self.task_id];
         let mut bytes = [0; EndedPoll::LEN];
         let fields = words.into_iter().flat_map(u64::to_le_bytes).chain(self.thread_id.to_le_bytes());
-        bytes.iter_mut().zip(fields).for_each(|(place, byte)| *place = byte);
+        for (place, byte) in bytes.iter_mut().zip(fields) {
+            *place = byte;
+        }
         let (body, end) = bytes.split_at_mut(EndedPoll::LEN - CHECK_LEN);
         end.copy_from_slice(&check(body));
         bytes

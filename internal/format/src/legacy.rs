@@ -2,7 +2,7 @@
 
 use super::interval::Interval;
 use super::wire::{ACTIVITIES, Reader};
-use crate::{Activity, Poll, Source};
+use crate::poll::{Activity, Poll, Source};
 
 /// A poll that a sample happened to hit, as async-profiler-agent writes it.
 #[derive(Clone, Copy, Debug, PartialEq)]

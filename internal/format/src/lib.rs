@@ -26,5 +26,8 @@ pub use legacy::{PollV1, PollV2};
 pub use names::{Names, NamesWriter};
 pub use poll::{Activity, Holder, Poll, PollSample, Shortage, Source, Span, Victim, Wait, WaitKind};
 pub use record::PollV4;
-pub use snapshot::{Await, Joins, Limit, Parked, STUCK_NS, Snapshot, Taken, Waited};
+pub use snapshot::{
+    Await, EndedAwaits, Histogram, Joins, Limit, Parked, RequestAwait, RequestCounts, RequestState, STUCK_NS,
+    SlowRequest, Snapshot, Taken, WaitEnd, Waited,
+};
 pub use wire::prefix;

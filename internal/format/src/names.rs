@@ -96,7 +96,7 @@ impl NamesWriter {
 }
 
 #[derive(Debug)]
-enum Entry {
+enum NameEntry {
     Text(Arc<str>),
     Module([u64; 4]),
     Location([u64; 2], Vec<[u64; 3]>),
@@ -106,7 +106,7 @@ enum Entry {
 /// The definitions read so far, by run and number. They may come in any order.
 #[derive(Debug, Default)]
 pub struct Names {
-    entries: HashMap<(u64, u64), Entry>,
+    entries: HashMap<(u64, u64), NameEntry>,
     locations: HashMap<(u64, u64), Vec<Arc<Frame>>>,
     stacks: HashMap<(u64, u64), Stack>,
     /// How many frames have been handed out, and bytes read. Shared nodes let a small file stand for a vast one.
@@ -127,10 +127,10 @@ impl Names {
         while let Some(kind) = input.u8() {
             let number = input.int()?;
             let entry = match kind {
-                TEXT => Entry::Text(input.text()?.into()),
-                MODULE => Entry::Module(input.ints()?),
-                LOCATION => Entry::Location(input.ints()?, input.list(Reader::ints)?),
-                NODE => Entry::Node(input.ints().filter(|&[caller, _]| caller < number)?),
+                TEXT => NameEntry::Text(input.text()?.into()),
+                MODULE => NameEntry::Module(input.ints()?),
+                LOCATION => NameEntry::Location(input.ints()?, input.list(Reader::ints)?),
+                NODE => NameEntry::Node(input.ints().filter(|&[caller, _]| caller < number)?),
                 _ => return None,
             };
             self.entries.entry((run, number)).or_insert(entry);
@@ -140,7 +140,7 @@ impl Names {
 
     pub(super) fn text(&mut self, run: u64, number: u64) -> Option<Arc<str>> {
         match self.entries.get(&(run, number)) {
-            Some(Entry::Text(text)) => Some(Arc::clone(text)),
+            Some(NameEntry::Text(text)) => Some(Arc::clone(text)),
             _ => {
                 self.missing += u64::from(number != 0);
                 None
@@ -149,14 +149,16 @@ impl Names {
     }
 
     fn module(&mut self, run: u64, number: u64) -> Option<Arc<Module>> {
-        let &Entry::Module([path, build_id, root, flags]) = self.entries.get(&(run, number))? else { return None };
+        let &NameEntry::Module([path, build_id, root, flags]) = self.entries.get(&(run, number))? else { return None };
         let [path, build_id, root] = [path, build_id, root].map(|text| self.text(run, text).unwrap_or_default());
         Some(Arc::new(Module { path, build_id, root, is_program: flags & 1 != 0 }))
     }
 
     fn location(&mut self, run: u64, number: u64) -> Option<&[Arc<Frame>]> {
         if !self.locations.contains_key(&(run, number)) {
-            let Entry::Location([module, offset], functions) = self.entries.get(&(run, number))? else { return None };
+            let NameEntry::Location([module, offset], functions) = self.entries.get(&(run, number))? else {
+                return None;
+            };
             let (module, offset, functions) = (*module, *offset, functions.clone());
             let address = self.module(run, module).map(|module| Address { module, offset });
             let function = |[symbol, file, line]: [u64; 3]| {
@@ -176,7 +178,7 @@ impl Names {
         let room = MAX_FRAMES.min((self.bytes_read * 256 + (16 << 20)).saturating_sub(self.frames_made));
         let (mut frames, mut node) = (Vec::new(), number);
         for _ in 0..room {
-            let Some(&Entry::Node([caller, location])) = self.entries.get(&(run, node)) else { break };
+            let Some(&NameEntry::Node([caller, location])) = self.entries.get(&(run, node)) else { break };
             let Some(found) = self.location(run, location).filter(|_| frames.len() < room) else { break };
             frames.extend_from_slice(found);
             node = caller;

@@ -3,7 +3,7 @@
 use super::interval::Interval;
 use super::names::{Names, NamesWriter};
 use super::wire::{ACTIVITIES, MAX_PAYLOAD_LEN, Reader, Writer, code};
-use crate::{Holder, Poll, PollSample, Shortage, Source, Span, Victim, Wait, WaitKind};
+use crate::poll::{Holder, Poll, PollSample, Shortage, Source, Span, Victim, Wait, WaitKind};
 use asprof_jfr::ThreadState;
 
 const SOURCES: [Source; 3] = [Source::Catcher, Source::Watched, Source::Busy];

@@ -1,6 +1,6 @@
 //! Little-endian fields, as every payload writes them.
 
-use crate::Activity;
+use crate::poll::Activity;
 
 /// The most bytes in an event.
 pub const MAX_PAYLOAD_LEN: usize = 2048;
@@ -64,7 +64,7 @@ impl Writer {
     }
 
     pub fn text(mut self, text: &str) -> Writer {
-        let text = crate::prefix(text, MAX_TEXT_LEN);
+        let text = prefix(text, MAX_TEXT_LEN);
         self.0.extend((text.len() as u16).to_le_bytes());
         self.0.extend(text.as_bytes());
         self
@@ -106,7 +106,9 @@ impl<'a> Reader<'a> {
 
     pub fn ints<const N: usize>(&mut self) -> Option<[u64; N]> {
         let mut values = [0; N];
-        values.iter_mut().try_for_each(|value| self.int().map(|read| *value = read))?;
+        for value in values.iter_mut() {
+            self.int().map(|read| *value = read)?;
+        }
         Some(values)
     }
 

@@ -18,7 +18,9 @@ fn arguments() -> Vec<String> {
 pub(crate) fn shared_library(name: &str) -> TokenStream {
     let beside = |argument: &String| {
         let rlib = Path::new(argument.strip_prefix(name)?.strip_prefix('=')?);
-        rlib.extension().is_some_and(|extension| extension != "rmeta").then_some(())?;
+        if rlib.extension().is_none_or(|extension| extension == "rmeta") {
+            return None;
+        }
         Some(std::path::absolute(rlib).ok()?.with_extension("so").to_str()?.to_string())
     };
     let path = arguments().iter().filter_map(beside).find(|path| Path::new(path).is_file());

@@ -3,11 +3,11 @@
 //! Each chunk is walked twice, for its polls and then for its samples, so that only the selected polls and their
 //! samples are ever held.
 
-use super::batches::{Batch, Samples};
+use super::batches::{Batch, SampleBatch};
 use super::clock::{self, RateFit};
-use super::journal::{self, Journal};
+use super::journal::{self, ReadJournal};
 use super::side_file::SideFile;
-use super::timeline::{Entry, MAX_WAITING, MAX_WAITING_PER_THREAD, StackSet, Timeline, keep_newest};
+use super::timeline::{MAX_WAITING, MAX_WAITING_PER_THREAD, StackSet, ThreadTimeline, TimelineEntry, keep_newest};
 use super::walks::Walks;
 use asprof_jfr::{Chunk, Error, Sample, StackId, UserEvent};
 use foldhash::HashMap;
@@ -63,16 +63,16 @@ pub struct Analysis {
     origin: Option<Origin>,
     /// Where the recording's last coverage event left off.
     next_sequence: Option<u64>,
-    timelines: HashMap<(Origin, u64), Timeline>,
+    timelines: HashMap<(Origin, u64), ThreadTimeline>,
     /// At least the number of samples waiting in `timelines`.
     waiting: usize,
     stacks: StackSet,
     names: Names,
-    busy: Vec<Entry>,
+    busy: Vec<TimelineEntry>,
     /// The events of snapshots that have not been taken: each name, and its payload.
     awaits: Vec<(&'static str, Vec<u8>)>,
     /// By run.
-    journals: HashMap<u64, Journal>,
+    journals: HashMap<u64, ReadJournal>,
     chunk_start_ns: i64,
     rate: RateFit,
     /// Sampled polls that wait for `rate`, each with its thread and end.
@@ -101,7 +101,7 @@ impl Analysis {
         self.chunk_start_ns = chunk.start_unix_ns();
         let mut walks = Walks::default();
         let (samples, polls) =
-            Samples::beside(chunk, chunk.samples(), || self.read_polls(chunk, &mut walks, &mut failure));
+            SampleBatch::beside(chunk, chunk.samples(), || self.read_polls(chunk, &mut walks, &mut failure));
         let origin = *self.origin.get_or_insert(Origin::Recording(chunk.start_unix_ns()));
         for mut poll in polls {
             poll.thread_name = chunk.thread_name(poll.thread_id).cloned();
@@ -218,12 +218,12 @@ impl Analysis {
                 let record = PollV4::decode(event.name, event.data)?;
                 (
                     record.interval.start,
-                    Entry { poll: record.outline(start(&record.interval)), record: Some(record.into()) },
+                    TimelineEntry { poll: record.outline(start(&record.interval)), record: Some(record.into()) },
                 )
             }
             PollV2::NAME => {
                 let record = PollV2::decode(event.data)?;
-                (record.interval.start, Entry { poll: record.to_poll(start(&record.interval)), record: None })
+                (record.interval.start, TimelineEntry { poll: record.to_poll(start(&record.interval)), record: None })
             }
             CoverageV3::NAME | CoverageV3::NAME_V2 | CoverageV3::NAME_V1 => {
                 let mut report = CoverageV3::decode(event.name, event.data)?;
@@ -299,7 +299,7 @@ impl Analysis {
     fn read_samples<I: Iterator<Item = Result<Sample, Error>> + Clone + Send>(
         &mut self,
         chunk: &Chunk<'_>,
-        mut samples: Samples<I>,
+        mut samples: SampleBatch<I>,
         origin: Origin,
         mut walks: Walks,
         failure: &mut Option<Error>,
@@ -389,11 +389,11 @@ impl Analysis {
         });
     }
 
-    fn conclude(&mut self, entry: Entry) -> Option<Poll> {
+    fn conclude(&mut self, entry: TimelineEntry) -> Option<Poll> {
         (entry.poll.duration_ns >= self.options.min_ns || entry.poll.source == Source::Busy).then(|| self.filled(entry))
     }
 
-    fn filled(&mut self, Entry { mut poll, record }: Entry) -> Poll {
+    fn filled(&mut self, TimelineEntry { mut poll, record }: TimelineEntry) -> Poll {
         match record {
             Some(record) => record.fill(&mut poll, &mut self.names),
             None if poll.samples.iter().all(|sample| sample.weight_ns == 0) => poll.weigh_by_time(),
@@ -411,13 +411,14 @@ impl Analysis {
             return;
         }
         let (mut timelines, chunk_start) = (std::mem::take(&mut self.timelines), self.chunk_start_ns);
-        let is_settled =
-            |entry: &Entry| entry.poll.finished && (entry.record.is_some() || entry.poll.end_unix_ns() < chunk_start);
+        let is_settled = |entry: &TimelineEntry| {
+            entry.poll.finished && (entry.record.is_some() || entry.poll.end_unix_ns() < chunk_start)
+        };
         for timeline in timelines.values_mut() {
-            timeline.take(is_settled).filter_map(|entry| self.conclude(entry)).for_each(|mut poll| {
+            for mut poll in timeline.take(is_settled).filter_map(|entry| self.conclude(entry)) {
                 poll.settle();
                 visit(poll);
-            });
+            }
         }
         timelines.retain(|_, timeline| !timeline.is_empty());
         self.timelines = timelines;
@@ -435,7 +436,7 @@ impl Analysis {
     }
 
     /// Adds what a journal holds that no chunk did. Returns whether that is all that its run can have left unflushed.
-    fn add_journal(&mut self, run: u64, mut journal: Journal) -> bool {
+    fn add_journal(&mut self, run: u64, mut journal: ReadJournal) -> bool {
         let (mut report, unflushed) = (None, journal.unflushed());
         let ends =
             unflushed.iter().map(|logged| logged.unix_ns).chain(journal.ended.iter().map(|poll| poll.end_unix_ns));
@@ -453,8 +454,10 @@ impl Analysis {
                     let Some(record) = PollV4::decode(PollV4::NAME, &logged.payload) else { continue };
                     let (start, poll) = (record.interval.start, journal.timed(record.outline(logged.unix_ns)));
                     self.coverage.add_record(&poll);
-                    poll.finished.then(|| journal.strike(poll.thread_id, start));
-                    let entry = Entry { poll, record: Some(record.into()) };
+                    if poll.finished {
+                        journal.strike(poll.thread_id, start);
+                    }
+                    let entry = TimelineEntry { poll, record: Some(record.into()) };
                     match entry.poll.source {
                         Source::Busy => self.busy.push(entry),
                         _ => self.timeline(run, entry.poll.thread_id).add_record(start, entry),
@@ -463,7 +466,9 @@ impl Analysis {
             }
         }
         // Its count of records may include some that the log had no room for, and the ring has those.
-        report.into_iter().for_each(|report| self.coverage.add_report(CoverageV3 { next_sequence: 0, ..report }));
+        if let Some(report) = report {
+            self.coverage.add_report(CoverageV3 { next_sequence: 0, ..report });
+        }
         for ended in &journal.ended {
             let seen = self.timeline(run, ended.thread_id.into()).recorded(ended.start).cloned();
             if seen.as_ref().is_none_or(|seen| !seen.poll.finished) {
@@ -478,7 +483,7 @@ impl Analysis {
         journal.is_closed || (journal.is_present && journal.ended.len() < EndedPoll::IN_RING)
     }
 
-    fn timeline(&mut self, run: u64, thread_id: u64) -> &mut Timeline {
+    fn timeline(&mut self, run: u64, thread_id: u64) -> &mut ThreadTimeline {
         self.timelines.entry((Origin::Run(run), thread_id)).or_default()
     }
 
@@ -487,18 +492,24 @@ impl Analysis {
         let pages = first.user_events().flatten().filter(|event| event.name == JournalV1::NAME);
         for (run, page, bytes) in pages.filter_map(|event| JournalV1::decode(event.data)) {
             let journal = self.journals.entry(run).or_default();
-            (page == 0).then(|| journal.forget_pages());
+            if page == 0 {
+                journal.forget_pages();
+            }
             journal.add_page(page, bytes);
         }
     }
 
     /// For following a live file: forgets what ended before this time, and gives what `finish` would for the rest.
     pub fn recent(&mut self, since_unix_ns: i64) -> Findings {
-        let is_old = |entry: &Entry| entry.poll.finished && entry.poll.end_unix_ns() < since_unix_ns;
-        self.timelines.values_mut().for_each(|timeline| timeline.take(is_old).for_each(drop));
+        let is_old = |entry: &TimelineEntry| entry.poll.finished && entry.poll.end_unix_ns() < since_unix_ns;
+        for timeline in self.timelines.values_mut() {
+            timeline.take(is_old).for_each(drop);
+        }
         self.busy.retain(|entry| !is_old(entry));
         let mut journals = self.journals.clone();
-        journals.values_mut().for_each(|journal| journal.ended.retain(|ended| ended.end_unix_ns >= since_unix_ns));
+        for journal in journals.values_mut() {
+            journal.ended.retain(|ended| ended.end_unix_ns >= since_unix_ns);
+        }
         let (timelines, busy, coverage) = (self.timelines.clone(), self.busy.clone(), self.coverage.clone());
         let (names, awaits) = (std::mem::take(&mut self.names), std::mem::take(&mut self.awaits));
         let mut copy = Analysis { timelines, busy, coverage, journals, names, awaits, ..Analysis::default() };
@@ -525,14 +536,16 @@ impl Analysis {
         let loose_samples = loose_samples.into_iter().map(|(_, sample)| sample).collect();
         let entries =
             std::mem::take(&mut self.timelines).into_values().flat_map(|timeline| timeline.polls.into_values());
-        let entries: Vec<Entry> = entries.map(|entry| *entry).chain(std::mem::take(&mut self.busy)).collect();
+        let entries: Vec<TimelineEntry> = entries.map(|entry| *entry).chain(std::mem::take(&mut self.busy)).collect();
         let all = entries.into_iter().filter_map(|entry| self.conclude(entry));
         let (busy, polls) = all.partition(|poll: &Poll| poll.source == Source::Busy);
         let snapshots = self.take_snapshots();
         self.coverage.names_missing = self.names.missing;
         let mut findings =
             Findings { polls, busy, loose_samples, snapshots, coverage: std::mem::take(&mut self.coverage) };
-        findings.polls.iter_mut().for_each(Poll::settle);
+        for item in &mut findings.polls {
+            Poll::settle(item);
+        }
         for list in [&mut findings.polls, &mut findings.busy, &mut findings.loose_samples] {
             list.sort_unstable_by_key(|poll| (poll.start_unix_ns, poll.thread_id));
         }

@@ -20,22 +20,22 @@ pub(super) struct Batch<I> {
 }
 
 /// A chunk's samples, of which whole batches can be passed over.
-pub(super) struct Samples<I> {
+pub(super) struct SampleBatch<I> {
     rest: I,
     position: usize,
     /// The next is last.
     batches: Vec<Batch<I>>,
 }
 
-impl<I: Iterator<Item = Result<Sample, Error>> + Clone + Send> Samples<I> {
+impl<I: Iterator<Item = Result<Sample, Error>> + Clone + Send> SampleBatch<I> {
     /// Finds the batches among `samples` while this thread does `work`.
-    pub(super) fn beside<T>(chunk: &Chunk<'_>, samples: I, work: impl FnOnce() -> T) -> (Samples<I>, T) {
+    pub(super) fn beside<T>(chunk: &Chunk<'_>, samples: I, work: impl FnOnce() -> T) -> (SampleBatch<I>, T) {
         std::thread::scope(|scope| {
             let copy = samples.clone();
             let start = || std::thread::Builder::new().spawn_scoped(scope, || batches(chunk, copy)).ok();
             let (helper, result) = ((chunk.size() >= LEAST_CHUNK_SIZE).then(start).flatten(), work());
             let batches = helper.and_then(|helper| helper.join().ok()).unwrap_or_default();
-            (Samples { rest: samples, position: 0, batches }, result)
+            (SampleBatch { rest: samples, position: 0, batches }, result)
         })
     }
 

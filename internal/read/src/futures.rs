@@ -38,7 +38,7 @@ pub struct FutureRow {
 const TIMES: [&str; 7] = ["total", "busy", "cpu", "blocked", "idle", "scheduled", "longest_poll"];
 
 #[derive(Debug, Default)]
-struct Tally {
+struct LabelSums {
     outcomes: [u64; 3],
     polls: Lengths,
     times: [Lengths; 7],
@@ -47,7 +47,7 @@ struct Tally {
 }
 
 /// A sampled poll, in a list ordered by start.
-struct Stretch<'a> {
+struct FuturePolls<'a> {
     start: i64,
     end: i64,
     label: &'a str,
@@ -58,7 +58,7 @@ struct Stretch<'a> {
 /// The table, so far.
 #[derive(Debug, Default)]
 pub struct FutureTable {
-    rows: BTreeMap<String, Tally>,
+    rows: BTreeMap<String, LabelSums>,
     stacks: StackSet,
     carried: Vec<(u64, i64, asprof_jfr::Stack, u32)>,
     /// A `Catcher`'s own samples are in its polls. They are matched at the end, with each thread's longer stretches.
@@ -76,7 +76,7 @@ impl FutureTable {
             self.close_sequence();
             self.carried.clear();
         }
-        let mut stretches: HashMap<u64, Vec<Stretch<'_>>> = HashMap::default();
+        let mut stretches: HashMap<u64, Vec<FuturePolls<'_>>> = HashMap::default();
         for event in chunk.user_events() {
             let event = event?;
             let wanted = |label: &str| keep(event.thread_id, chunk.unix_ns(event.ticks), label);
@@ -94,13 +94,20 @@ impl FutureTable {
                         if end.abs_diff(start) >= LEAST_CAUGHT_NS {
                             self.long_stretches.entry(event.thread_id).or_default().push((start, end, label.into()));
                         }
-                        stretches.entry(event.thread_id).or_default().push(Stretch { start, end, label, parent: None });
+                        stretches.entry(event.thread_id).or_default().push(FuturePolls {
+                            start,
+                            end,
+                            label,
+                            parent: None,
+                        });
                     }
                 }
                 _ => {}
             }
         }
-        stretches.values_mut().for_each(|stretches| link(stretches));
+        for stretches in stretches.values_mut() {
+            link(stretches);
+        }
         self.caught.add_chunk(chunk)?;
         self.add_samples(chunk, &stretches)
     }
@@ -119,13 +126,17 @@ impl FutureTable {
         let total = busy_ns.saturating_add(idle_ns).saturating_add(scheduled_ns.unwrap_or(0));
         let blocked = cpu_ns.map(|cpu| busy_ns.saturating_sub(cpu));
         let times = [Some(total), Some(busy_ns), cpu_ns, blocked, Some(idle_ns), scheduled_ns, Some(longest_ns)];
-        tally.times.iter_mut().zip(times).for_each(|(all, nanos)| nanos.into_iter().for_each(|nanos| all.add(nanos)));
+        for (all, nanos) in tally.times.iter_mut().zip(times) {
+            if let Some(nanos) = nanos {
+                all.add(nanos);
+            }
+        }
         for &(name, value) in &future.values {
             tally.values.entry(name.into()).or_default().add(value);
         }
     }
 
-    fn add_samples(&mut self, chunk: &Chunk<'_>, stretches: &HashMap<u64, Vec<Stretch<'_>>>) -> Result<(), Error> {
+    fn add_samples(&mut self, chunk: &Chunk<'_>, stretches: &HashMap<u64, Vec<FuturePolls<'_>>>) -> Result<(), Error> {
         let labels_at =
             |thread: u64, unix_ns: i64| stretches.get(&thread).map(|list| labels_at(list, unix_ns)).unwrap_or_default();
         let mut hits: Vec<(&str, asprof_jfr::Stack, u64)> = Vec::new();
@@ -174,10 +185,10 @@ impl FutureTable {
     /// `name_frames` may add names and lines to a `Catcher`'s polls.
     pub fn finish(mut self, mut name_frames: impl FnMut(&mut Poll)) -> (Vec<FutureRow>, u64) {
         self.close_sequence();
-        let mut stretches: HashMap<u64, Vec<Stretch<'_>>> = HashMap::default();
+        let mut stretches: HashMap<u64, Vec<FuturePolls<'_>>> = HashMap::default();
         for (&thread, list) in &self.long_stretches {
             let linked = stretches.entry(thread).or_default();
-            linked.extend(list.iter().map(|(start, end, label)| Stretch {
+            linked.extend(list.iter().map(|(start, end, label)| FuturePolls {
                 start: *start,
                 end: *end,
                 label,
@@ -201,7 +212,7 @@ impl FutureTable {
                 }
             }
         }
-        let row = |(label, tally): (String, Tally)| {
+        let row = |(label, tally): (String, LabelSums)| {
             let mut stacks: Vec<(Stack, u64)> = tally.stacks.into_iter().collect();
             stacks.sort_unstable_by(|a, b| b.1.cmp(&a.1).then_with(|| a.0.cmp(&b.0)));
             FutureRow {
@@ -223,7 +234,7 @@ impl FutureTable {
     }
 }
 
-fn link(stretches: &mut [Stretch<'_>]) {
+fn link(stretches: &mut [FuturePolls<'_>]) {
     stretches.sort_unstable_by_key(|stretch| (stretch.start, Reverse(stretch.end)));
     let mut open: Vec<usize> = Vec::new();
     for index in 0..stretches.len() {
@@ -234,7 +245,7 @@ fn link(stretches: &mut [Stretch<'_>]) {
 }
 
 /// The distinct labels of the polls under way at a moment.
-fn labels_at<'a>(stretches: &[Stretch<'a>], unix_ns: i64) -> Vec<&'a str> {
+fn labels_at<'a>(stretches: &[FuturePolls<'a>], unix_ns: i64) -> Vec<&'a str> {
     let innermost = stretches.partition_point(|stretch| stretch.start <= unix_ns).checked_sub(1);
     let around = std::iter::successors(innermost, |&index| stretches[index].parent)
         .take(MAX_NESTING)

@@ -1,11 +1,11 @@
 //! What a run's journal holds beyond its last flush.
 
-use super::timeline::Entry;
+use super::timeline::TimelineEntry;
 use pollcatch_analysis::scale;
 use pollcatch_format::{EndedPoll, JournalV1, Logged, Poll, Source};
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Journal {
+pub(super) struct ReadJournal {
     /// The polls of the ring for which no finished record has been read.
     pub(super) ended: Vec<EndedPoll>,
     log: Vec<u8>,
@@ -21,7 +21,7 @@ pub(super) struct Journal {
     pub(super) is_closed: bool,
 }
 
-impl Journal {
+impl ReadJournal {
     /// A run has a journal in each of its files, and blanks each but the last.
     pub(super) fn add_page(&mut self, page: u8, bytes: &[u8]) {
         if page == 0 {
@@ -53,7 +53,7 @@ impl Journal {
 }
 
 /// The poll with its true length. What was seen of its first part, if anything, stands for the whole.
-pub(super) fn complete(seen: Option<Poll>, ended: &EndedPoll, run: u64, threshold_ns: u64) -> Entry {
+pub(super) fn complete(seen: Option<Poll>, ended: &EndedPoll, run: u64, threshold_ns: u64) -> TimelineEntry {
     let mut poll = seen.unwrap_or(Poll {
         source: Source::Catcher,
         run,
@@ -67,7 +67,9 @@ pub(super) fn complete(seen: Option<Poll>, ended: &EndedPoll, run: u64, threshol
     let parts = [&mut poll.blocked_ns, &mut poll.cpu_ns].into_iter().flatten();
     let parts = parts.chain([&mut poll.starved_ns, &mut poll.excused_ns, &mut poll.driver_unpolled_ns]);
     let weights = poll.samples.iter_mut().map(|sample| &mut sample.weight_ns);
-    parts.chain(weights).for_each(|part| *part = scale(*part, ended.duration_ns, seen_ns));
+    for part in parts.chain(weights) {
+        *part = scale(*part, ended.duration_ns, seen_ns);
+    }
     let excused_ns = poll.excused_ns.max(ended.excused_ns);
-    Entry { poll: Poll { duration_ns: ended.duration_ns, finished: true, excused_ns, ..poll }, record: None }
+    TimelineEntry { poll: Poll { duration_ns: ended.duration_ns, finished: true, excused_ns, ..poll }, record: None }
 }

@@ -12,16 +12,16 @@ pub(crate) const MAX_WAITING: usize = 1 << 16;
 
 /// A poll, and its record if its texts and stacks are yet to be looked up.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Entry {
+pub(crate) struct TimelineEntry {
     pub(crate) poll: Poll,
     pub(crate) record: Option<Box<PollV4>>,
 }
 
 /// One thread of one process. Its polls do not overlap.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Timeline {
+pub(crate) struct ThreadTimeline {
     /// By start. Boxed, since a tree's nodes are half empty.
-    pub(crate) polls: BTreeMap<i64, Box<Entry>>,
+    pub(crate) polls: BTreeMap<i64, Box<TimelineEntry>>,
     /// A `Catcher` may record a poll several times. This maps its start in the payload to its key in `polls`.
     starts: HashMap<u64, i64>,
     /// The starts of polls that were stuck, have ended and were taken. Their earlier records may still come.
@@ -29,7 +29,7 @@ pub(crate) struct Timeline {
     pub(crate) waiting: Vec<PollSample>,
 }
 
-impl Timeline {
+impl ThreadTimeline {
     #[inline]
     pub(crate) fn poll_at(&mut self, unix_ns: i64) -> Option<&mut Poll> {
         self.polls
@@ -58,12 +58,12 @@ impl Timeline {
     /// Adds a poll, unless another source has told of it already.
     pub(crate) fn add(&mut self, poll: Poll) {
         if self.poll_at(poll.start_unix_ns.saturating_add_unsigned(poll.duration_ns / 2)).is_none() {
-            self.polls.insert(poll.start_unix_ns, Entry { poll, record: None }.into());
+            self.polls.insert(poll.start_unix_ns, TimelineEntry { poll, record: None }.into());
         }
     }
 
     /// Adds a `Catcher`'s record. Of several for one poll the most advanced stands, in whatever order they come.
-    pub(crate) fn add_record(&mut self, payload_start: u64, Entry { poll, record }: Entry) {
+    pub(crate) fn add_record(&mut self, payload_start: u64, TimelineEntry { poll, record }: TimelineEntry) {
         if self.taken.contains(&payload_start) {
             return;
         }
@@ -71,18 +71,18 @@ impl Timeline {
         let known = self.polls.entry(start).or_default();
         if (poll.finished, poll.duration_ns) >= (known.poll.finished, known.poll.duration_ns) {
             let samples = if poll.samples.is_empty() { std::mem::take(&mut known.poll.samples) } else { poll.samples };
-            **known = Entry { poll: Poll { start_unix_ns: start, samples, ..poll }, record };
+            **known = TimelineEntry { poll: Poll { start_unix_ns: start, samples, ..poll }, record };
         }
     }
 
     /// The `Catcher`'s poll with this start in its payload.
-    pub(crate) fn recorded(&self, payload_start: u64) -> Option<&Entry> {
+    pub(crate) fn recorded(&self, payload_start: u64) -> Option<&TimelineEntry> {
         self.polls.get(self.starts.get(&payload_start)?).map(|entry| &**entry)
     }
 
     /// Removes the polls that are `settled`.
-    pub(crate) fn take(&mut self, settled: impl Fn(&Entry) -> bool) -> impl Iterator<Item = Entry> {
-        let (taken, kept): (BTreeMap<i64, Box<Entry>>, _) =
+    pub(crate) fn take(&mut self, settled: impl Fn(&TimelineEntry) -> bool) -> impl Iterator<Item = TimelineEntry> {
+        let (taken, kept): (BTreeMap<i64, Box<TimelineEntry>>, _) =
             std::mem::take(&mut self.polls).into_iter().partition(|(_, entry)| settled(entry));
         self.polls = kept;
         for (payload_start, start) in self.starts.extract_if(|_, start| taken.contains_key(start)) {

@@ -17,9 +17,6 @@ pub enum AwaitKind {
 }
 
 impl AwaitKind {
-    /// The words for a wait that may be any of the three kinds that are contended.
-    pub const UNTOLD: &str = "a tokio lock, a permit or room in a channel";
-
     /// Its name in JSON.
     pub fn key(self) -> &'static str {
         ["lock", "permit", "room", "message", "task", "blocking", "timer", "io", "other"][self as usize]
@@ -58,9 +55,15 @@ pub const SEMAPHORE_USERS: [Primitive; 8] = [
     primitive(&["tokio::sync::once_cell::", "init"], AwaitKind::Lock, "a tokio OnceCell that another task is filling"),
     primitive(&["tokio::sync::mpsc::bounded::"], AwaitKind::Room, "room in a full channel"),
     primitive(&["tokio::sync::semaphore::"], AwaitKind::Permit, "a permit of a tokio Semaphore"),
-    // Without lines, the functions that tell the rows above apart are inlined.
-    primitive(&[SEMAPHORE], AwaitKind::Permit, AwaitKind::UNTOLD),
+    UNTOLD,
 ];
+
+/// Without lines, the functions that tell the semaphore's users apart are inlined.
+pub const UNTOLD: Primitive = primitive(&[SEMAPHORE], AwaitKind::Permit, "a tokio lock, a permit or room in a channel");
+
+/// The functions in which a task waits for its next piece of work.
+pub const WAITS_FOR_WORK: [&str; 5] =
+    ["Listener::accept", "Listener::poll_accept", "tokio::time::interval::", "tokio::signal::", "tokio::task::local::"];
 
 /// A task that yields, or has used up its budget, leaves its waker with the scheduler.
 pub const YIELD: Primitive = primitive(&["tokio::runtime::", "::defer"], AwaitKind::Other, "its next turn");
@@ -91,6 +94,12 @@ pub const DROP_THEIR_WAKER: [&str; 5] = [
 
 /// The future of `timeout`, which can drop the future inside it.
 pub const TIMEOUT: &str = "tokio::time::timeout::Timeout";
+
+/// Whether the function with this symbol is where `timeout` polls its own timer.
+pub fn polls_deadline(symbol: &str) -> bool {
+    let path = symbol.trim_start_matches('<');
+    path.starts_with("tokio::time::timeout::") && (path.contains("poll_delay") || path.ends_with('}'))
+}
 
 /// What a function does with a waker that it clones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -142,7 +151,11 @@ pub fn cloner(path: &str) -> Option<Cloner> {
     ];
     const YIELDS: [&str; 2] = ["tokio::runtime::scheduler::defer::Defer::defer", "tokio::runtime::context::defer"];
     let path = path.trim_start_matches('<');
-    if path.starts_with("core::task::wake::Waker as core::clone::Clone>") {
+    // The program can give a type of Tokio's a trait of its own, and such a function is named after the type.
+    let of_trait = path.split_once(" as ").map(|(_, name)| name);
+    if of_trait.is_some_and(|name| !["core::", "tokio::"].iter().any(|start| name.starts_with(start))) {
+        None
+    } else if path.starts_with("core::task::wake::Waker as core::clone::Clone>") {
         Some(Cloner::Forwarder)
     } else if path.starts_with(SEMAPHORE) {
         Some(Cloner::Semaphore)

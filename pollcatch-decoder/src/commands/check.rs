@@ -1,30 +1,40 @@
 //! `check`: a gate for CI. It passes only on a recording that could have shown a failure.
 
 use super::diff::side;
-use crate::filter::Filter;
-use crate::model::{Change, Diff, Report};
-use crate::polls::{OPEN_END, Reading};
-use crate::sources::Inputs;
-use crate::{input, output, terminal};
+use crate::model::{Compared, Diff, Report, Side};
+use crate::output;
+use crate::read::filter::Filter;
+use crate::read::input;
+use crate::read::reading::{OPEN_END, Reading};
+use crate::read::sources::Inputs;
+use crate::render::terminal;
 use anyhow::{Result, bail};
 use pollcatch_analysis::causes::Ranking;
+use pollcatch_analysis::findings::{self, Finding, SlowAwait, Slowness, words};
+use pollcatch_analysis::frames;
 use pollcatch_analysis::text::{Nanos, counted, parse_duration, printable};
-use pollcatch_analysis::waits::{AwaitKind, Finding, FindingKind};
+use pollcatch_analysis::waits::{AwaitKind, ParkedAt, Trouble, WaitEvidence};
 use serde::Serialize;
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
+/// How many labels and awaits are shown when a request is too long.
+const MAX_LABELS_SHOWN: usize = 10;
+
 #[derive(Debug, clap::Args)]
 pub struct Arguments {
     /// Fail on a poll of this length or more; with --baseline, the recording's threshold by default
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration, required_unless_present_any = ["baseline", "max_wait"])]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, required_unless_present_any = ["baseline", "max_wait", "max_request"])]
     max: Option<Duration>,
     /// Fail on a wait of this length or more for a lock, a permit, room in a channel or the blocking pool
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     max_wait: Option<Duration>,
-    /// Do not count time inside this function or module; may be repeated
+    /// Fail on a labelled request that took this long, or has taken this long so far
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    max_request: Option<Duration>,
+    /// Do not count polls or waits inside this function or module; may be repeated
     #[arg(long, value_name = "FUNCTION")]
     allow: Vec<String>,
     /// Do not count time in which a poll lacked a CPU: waiting for a core, throttled or paused
@@ -50,7 +60,7 @@ pub struct Arguments {
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
-enum Outcome {
+enum CheckResult {
     Passed,
     Failed,
     /// The recording cannot vouch for a pass.
@@ -59,10 +69,11 @@ enum Outcome {
 
 #[derive(Serialize)]
 struct Checked {
-    result: Outcome,
+    result: CheckResult,
     message: String,
     max_ns: u64,
     max_wait_ns: Option<u64>,
+    max_request_ns: Option<u64>,
     left_out: u64,
     baseline: Option<Diff>,
     /// Of the polls that fail.
@@ -70,128 +81,217 @@ struct Checked {
     report: Report,
 }
 
-pub fn run(arguments: Arguments) -> Result<ExitCode> {
-    let only_waits = arguments.max.is_none() && arguments.baseline.is_none();
-    let read = |inputs: &Inputs, filter: &Filter| {
-        let mut ranking = Ranking::new(&arguments.own);
-        (ranking.limit_ns, ranking.allow) =
-            (arguments.max.map(input::nanos).or(only_waits.then_some(u64::MAX)), arguments.allow.clone());
-        ranking.forgives_starvation = arguments.allow_descheduled;
-        side(inputs, filter, ranking)
-    };
-    let mut new = read(&arguments.inputs, &arguments.filter)?;
-    new.summary
-        .unused_allow
-        .iter()
-        .for_each(|name| output::say("warning", &format!("--allow {name} matches no function in any long poll")));
-    let max_ns = arguments.max.map(input::nanos).or(new.reading.coverage.threshold_ns).unwrap_or(0);
-    let old = arguments
-        .baseline
-        .as_ref()
-        .map(|old| read(&Inputs::one(old, &arguments.inputs.debug), &arguments.filter.timeless()));
-    let baseline = old.transpose()?.map(|old| Diff::new(&old, &new, &arguments.own));
-    let is_worse = |id: String| {
-        let mut all = baseline.iter().flat_map(|diff| diff.causes.iter().chain(&diff.waits));
-        all.any(|cause| cause.id == id && [Change::New, Change::Worse].contains(&cause.change))
-    };
-    new.summary.causes.retain(|cause| baseline.is_none() || is_worse(cause.key.id()));
-    new.summary.busy.clear();
-    let max_wait_ns = arguments.max_wait.map_or(u64::MAX, input::nanos);
-    let tolerated = keep_failing_waits(&mut new.reading, max_wait_ns, is_worse);
-    if arguments.allow_descheduled || baseline.is_some() {
-        new.summary.starvation = Default::default();
+impl Arguments {
+    /// Whether the length of polls is checked at all.
+    fn checks_polls(&self) -> bool {
+        self.max.is_some() || self.baseline.is_some()
     }
-    let (report, max) = (Report::new(&new.reading, &new.summary, &arguments.own, Vec::new()), Nanos(max_ns));
-    let failure = match &baseline {
-        Some(_) => (!report.causes.is_empty())
-            .then(|| format!("new or worse than in the baseline: {}", counted(report.causes.len() as u64, "cause"))),
-        None => (report.long_polls > 0).then(|| format!("{} took {max} or more", counted(report.long_polls, "poll"))),
-    };
-    let failure = failure
-        .into_iter()
-        .chain(report.waits.first().map(|wait| wait.headline.clone()))
-        .reduce(|polls, wait| format!("{polls}, and {wait}"));
-    let claims = [
-        baseline.is_some().then(|| "no cause is new or worse than in the baseline".to_string()),
-        (baseline.is_none() && !only_waits).then(|| format!("no task blocked a worker for {max} or longer")),
-        arguments.max_wait.map(|_| format!("no task waited {} or longer for its turn", Nanos(max_wait_ns))),
-    ];
-    let claim = claims.into_iter().flatten().collect::<Vec<_>>().join(", and ");
-    let is_whole = report.alerts.is_empty() && new.reading.coverage.caveats().is_empty();
-    let uncertain = new.reading.waits.longest_uncertain.as_ref().filter(|&&(length_ns, _)| length_ns >= max_wait_ns);
-    let uncertain = uncertain.map(|(length_ns, place)| {
-        format!("A wait at {place} may have lasted {}; it is not known when it ended.", Nanos(*length_ns))
-    });
-    let reservations: String = tolerated
-        .first()
-        .map(|headline| format!("But {headline}; see `report`."))
-        .into_iter()
-        .chain(new.reading.unseen_awaits())
-        .chain(uncertain)
-        .map(|text| format!(" {text}"))
-        .collect();
-    let (result, message) = match (failure, doubt(&new.reading, &arguments, max_ns)) {
-        (Some(failure), _) => (Outcome::Failed, format!("FAILED: {failure}.")),
-        (None, Some(doubt)) => (Outcome::Error, format!("the recording cannot vouch that {claim}: {doubt}")),
-        (None, None) if baseline.as_ref().is_some_and(|diff| diff.is_old_too_short) => {
-            (Outcome::Error, "the baseline is too short to tell which causes are new; record one about as long".into())
+
+    fn max_wait_ns(&self) -> u64 {
+        self.max_wait.map_or(u64::MAX, input::nanos)
+    }
+
+    fn read(&self, inputs: &Inputs, filter: &Filter) -> Result<Side> {
+        let mut ranking = Ranking::new(&self.own);
+        ranking.limit_ns = if self.checks_polls() { self.max.map(input::nanos) } else { Some(u64::MAX) };
+        ranking.allow = self.allow.clone();
+        ranking.forgives_starvation = self.allow_descheduled;
+        side(inputs, filter, ranking)
+    }
+
+    /// What a pass would prove.
+    fn claim(&self, max_ns: u64) -> String {
+        let mut claims = Vec::new();
+        if self.baseline.is_some() {
+            claims.push("no cause is new or worse than in the baseline".to_string());
+        } else if self.max.is_some() {
+            claims.push(format!("no task blocked a worker for {} or longer", Nanos(max_ns)));
         }
-        (None, None) if is_whole => (Outcome::Passed, format!("ok: {claim}.{reservations}")),
-        (None, None) => (Outcome::Passed, format!("ok, as far as it was seen: {claim}.{reservations}")),
+        if self.max_wait.is_some() {
+            claims.push(format!(
+                "no task waited {} or longer for a lock, a permit, room or a thread",
+                Nanos(self.max_wait_ns())
+            ));
+        }
+        if let Some(limit) = self.max_request {
+            claims.push(format!("no request took {} or longer", Nanos(input::nanos(limit))));
+        }
+        claims.join(", and ")
+    }
+
+    /// Whether `--allow` names the line of these waits, or one of its callers.
+    fn allows(&self, at: &ParkedAt) -> bool {
+        self.allow.iter().any(|name| frames::passes_through(&at.stack, name))
+    }
+}
+
+pub fn run(arguments: Arguments) -> Result<ExitCode> {
+    let mut new = arguments.read(&arguments.inputs, &arguments.filter)?;
+    for name in &new.observed.polls.unused_allow {
+        let waits =
+            new.observed.waits.iter().map(|found| &found.at).chain(new.observed.awaits.iter().map(|total| &total.at));
+        if !waits.into_iter().any(|at| frames::passes_through(&at.stack, name)) {
+            output::say("warning", &format!("--allow {name} matches no function in any long poll or wait"));
+        }
+    }
+    let max_ns = arguments.max.map(input::nanos).or(new.reading.coverage.threshold_ns).unwrap_or(0);
+    let mut baseline = None;
+    if let Some(old) = &arguments.baseline {
+        let old = arguments.read(&Inputs::one(old, &arguments.inputs.debug), &arguments.filter.timeless())?;
+        baseline = Some(Diff::new(&old, &new));
+    }
+    let tolerated = keep_what_fails(&mut new, &arguments, baseline.as_ref());
+    let Side { reading, observed } = &new;
+    let failing = failing_findings(&new, &arguments, baseline.as_ref());
+    let report = Report::new(reading, observed, &failing, Vec::new());
+
+    let mut failures = Vec::new();
+    if baseline.is_some() && !report.causes.is_empty() {
+        failures.push(format!("new or worse than in the baseline: {}", counted(report.causes.len() as u64, "cause")));
+    } else if baseline.is_none() && report.long_polls > 0 {
+        failures.push(format!("{} took {} or more", counted(report.long_polls, "poll"), Nanos(max_ns)));
+    }
+    let is_of_polls = |finding: &Finding<'_>| matches!(finding, Finding::LongPolls(_) | Finding::LackOfCpu(_));
+    if let Some((_, first)) = failing.iter().zip(&report.findings).find(|(finding, _)| !is_of_polls(finding)) {
+        failures.push(first.headline.trim_end_matches('.').into());
+    }
+    if let Some(limit) = arguments.max_request.map(input::nanos)
+        && let Some(label) =
+            observed.requests.iter().filter(|label| label.lengths.max >= limit).max_by_key(|label| label.lengths.max)
+    {
+        failures.push(format!("a request labelled {} took {}", label.label, Nanos(label.lengths.max)));
+    }
+
+    let (claim, reservations) = (arguments.claim(max_ns), reservations(reading, &arguments, tolerated));
+    let (result, message) = if !failures.is_empty() {
+        (CheckResult::Failed, format!("FAILED: {}.", failures.join(", and ")))
+    } else if let Some(doubt) = doubt(&new, &arguments, max_ns) {
+        (CheckResult::Error, format!("the recording cannot vouch that {claim}: {doubt}"))
+    } else if baseline.as_ref().is_some_and(|diff| diff.is_old_too_short) {
+        (CheckResult::Error, "the baseline is too short to tell which causes are new; record one about as long".into())
+    } else if report.alerts.is_empty() && reading.coverage.caveats().is_empty() {
+        (CheckResult::Passed, format!("ok: {claim}.{reservations}"))
+    } else {
+        (CheckResult::Passed, format!("ok, as far as it was seen: {claim}.{reservations}"))
     };
     let checked = Checked {
         result,
         message,
         max_ns,
         max_wait_ns: arguments.max_wait.map(input::nanos),
-        left_out: new.reading.left_out,
+        max_request_ns: arguments.max_request.map(input::nanos),
+        left_out: reading.left_out,
         baseline,
         report,
     };
-    let printed = match arguments.json {
-        true => output::print(|out| output::json_line(out, &checked)),
-        false => output::print_styled(|out| write_text(out, &checked)),
+    let printed = if arguments.json {
+        output::print(|out| output::json_line(out, &checked))
+    } else {
+        output::print_styled(|out| write_text(out, &checked))
     };
     // The verdict must outlast a closed pipe.
     printed.or_else(|error| if output::is_closed_pipe(&error) { Ok(()) } else { Err(error) })?;
     match result {
-        Outcome::Passed => Ok(ExitCode::SUCCESS),
-        Outcome::Failed => Ok(ExitCode::from(3)),
-        Outcome::Error => bail!("{}", checked.message),
+        CheckResult::Passed => Ok(ExitCode::SUCCESS),
+        CheckResult::Failed => Ok(ExitCode::from(3)),
+        CheckResult::Error => bail!("{}", checked.message),
     }
 }
 
-/// Leaves only the waits that fail, and adds those that are too long but no finding. Returns the other alarms' headlines.
-fn keep_failing_waits(reading: &mut Reading, max_wait_ns: u64, is_worse: impl Fn(String) -> bool) -> Vec<String> {
-    let fails = |found: &Finding| {
-        let may_be_lock = found.at.kind == AwaitKind::Lock || found.at.what == AwaitKind::UNTOLD;
-        let is_too_long = found.finding != FindingKind::Leak && found.max_ns >= max_wait_ns;
-        (found.finding == FindingKind::Stuck && may_be_lock) || is_too_long || is_worse(found.id())
+fn regressions<'a>(baseline: Option<&'a Diff>, id: &'a str) -> impl Iterator<Item = &'a Compared> {
+    baseline.into_iter().flat_map(Diff::all).filter(move |compared| compared.id == id && compared.is_regression())
+}
+
+/// Leaves only the polls and the waits that fail, and adds the waits that are too long but no finding.
+///
+/// Returns the worst alarm that does not fail.
+fn keep_what_fails(side: &mut Side, arguments: &Arguments, baseline: Option<&Diff>) -> Option<WaitEvidence> {
+    let is_worse = |id: String| regressions(baseline, &id).next().is_some();
+    let (polls, max_wait_ns) = (&mut side.observed.polls, arguments.max_wait_ns());
+    polls.causes.retain(|cause| baseline.is_none() || is_worse(cause.key.id()));
+    if arguments.allow_descheduled || baseline.is_some() {
+        polls.starvation = Default::default();
+    }
+    if !side.observed.busy().is_some_and(|busy| is_worse(Finding::Busy(busy).id())) {
+        side.observed.polls.busy.clear();
+    }
+
+    let fails = |found: &WaitEvidence| {
+        let may_be_lock = found.at.kind == AwaitKind::Lock || found.at.is_untold;
+        let is_too_long = found.trouble != Trouble::Leak && found.max_ns >= max_wait_ns;
+        (found.trouble == Trouble::Stuck && may_be_lock) || is_too_long || is_worse(found.id())
     };
-    let (mut failing, others): (Vec<Finding>, Vec<Finding>) =
-        std::mem::take(&mut reading.findings).into_iter().partition(fails);
-    for queue in reading.waits.queues.values().filter(|queue| queue.longest_ns >= max_wait_ns) {
-        let is_listed = |found: &Finding| {
-            found.at.kind == queue.at.kind && (found.at.place == queue.at.place || found.finding == FindingKind::Pool)
+    let all = std::mem::take(&mut side.observed.waits).into_iter().filter(|found| !arguments.allows(&found.at));
+    let (mut failing, others): (Vec<WaitEvidence>, Vec<WaitEvidence>) = all.partition(fails);
+    for queue in side
+        .reading
+        .waits
+        .queues
+        .values()
+        .filter(|queue| queue.longest_ns >= max_wait_ns && !arguments.allows(&queue.at))
+    {
+        let is_listed = |found: &WaitEvidence| {
+            found.at.kind == queue.at.kind && (found.at.place == queue.at.place || found.trouble == Trouble::Pool)
         };
         if !failing.iter().any(is_listed) {
-            let headline =
-                format!("a task waited {} for {} at {}", Nanos(queue.longest_ns), queue.at.what, queue.at.place);
-            failing.push(Finding { headline, is_alarm: true, ..queue.finding() });
+            failing.push(WaitEvidence { is_alarm: true, is_over_limit: true, ..queue.evidence() });
         }
     }
-    reading.findings = failing;
-    others.into_iter().filter(|found| found.is_alarm).map(|found| found.headline).collect()
+    side.observed.waits = failing;
+    others.into_iter().find(|found| found.is_alarm)
+}
+
+/// An await that is only slow is a fact and no alarm, so it fails only if it was faster in the baseline.
+fn failing_findings<'a>(side: &'a Side, arguments: &Arguments, baseline: Option<&Diff>) -> Vec<Finding<'a>> {
+    let mut failing = findings::rank(&side.observed, &side.reading.coverage);
+    failing.retain(|finding| !matches!(finding, Finding::SlowAwait(_) | Finding::Unpolled(_)));
+    let all_waiting_ns = side.observed.request_waiting_ns();
+    for total in side.observed.awaits.iter().filter(|total| !arguments.allows(&total.at)) {
+        if let Some(compared) = regressions(baseline, &total.id()).find(|compared| compared.line == total.at.place.line)
+        {
+            let slowness = Slowness::Slower { old_p99_ns: compared.old.as_ref().map_or(0, |old| old.p99_ns) };
+            failing.push(Finding::SlowAwait(SlowAwait {
+                total,
+                slowness,
+                lost_ns: total.lengths.total,
+                all_waiting_ns,
+            }));
+        }
+    }
+    failing
+}
+
+/// The sentences that follow a pass, each after a space.
+fn reservations(reading: &Reading, arguments: &Arguments, tolerated: Option<WaitEvidence>) -> String {
+    let mut text = String::new();
+    if let Some(found) = tolerated {
+        text += &format!(" But {}; see `report`.", words::of_waits(&found).headline);
+    }
+    if let Some(unseen) = reading.unseen_awaits() {
+        text += &format!(" {unseen}");
+    }
+    if let Some((length_ns, place)) = &reading.waits.longest_uncertain
+        && *length_ns >= arguments.max_wait_ns()
+    {
+        text += &format!(" A wait at {place} may have lasted {}; it is not known when it ended.", Nanos(*length_ns));
+    }
+    text
 }
 
 fn write_text(out: &mut dyn Write, checked: &Checked) -> io::Result<()> {
-    if checked.result == Outcome::Error {
+    if checked.result == CheckResult::Error {
         return Ok(());
     }
     writeln!(out, "{}", printable(&checked.message))?;
-    if checked.result == Outcome::Failed {
-        checked.baseline.iter().try_for_each(|diff| terminal::write_diff(out, diff))?;
-        return terminal::write_findings(out, &checked.report, usize::MAX);
+    if checked.result == CheckResult::Failed {
+        if let Some(diff) = &checked.baseline {
+            terminal::write_diff(out, diff)?;
+        }
+        terminal::write_findings(out, &checked.report, usize::MAX)?;
+        if checked.max_request_ns.is_some() {
+            terminal::write_profile(out, &checked.report.profile, MAX_LABELS_SHOWN, 1)?;
+        }
+        return Ok(());
     }
     let unsure = checked.baseline.iter().flat_map(|diff| &diff.causes).filter(|cause| cause.undecided);
     for cause in unsure.filter(|cause| cause.old.is_none()) {
@@ -200,10 +300,13 @@ fn write_text(out: &mut dyn Write, checked: &Checked) -> io::Result<()> {
     if checked.left_out > 0 {
         writeln!(out, "The filters left out {} of that length.", counted(checked.left_out, "poll"))?;
     }
-    checked.report.coverage.summary.iter().try_for_each(|line| writeln!(out, "{}", printable(line)))
+    for line in &checked.report.coverage.summary {
+        writeln!(out, "{}", printable(line))?;
+    }
+    Ok(())
 }
 
-fn doubt(reading: &Reading, arguments: &Arguments, max_ns: u64) -> Option<String> {
+fn doubt(Side { reading, observed }: &Side, arguments: &Arguments, max_ns: u64) -> Option<String> {
     let coverage = &reading.coverage;
     let unreadable = reading.gaps.damaged.then(|| "part of the input could not be read; see the warnings.".to_string());
     let limit = reading.waits.limits.first().map(|limit| limit.explain().into());
@@ -211,7 +314,7 @@ fn doubt(reading: &Reading, arguments: &Arguments, max_ns: u64) -> Option<String
     let unreadable = unreadable.or((coverage.open_ends > 0).then(|| format!("{OPEN_END}.")));
     let partial = unreadable.or(coverage.blind_spots().pop()).or(limit).filter(|_| !arguments.partial);
     match coverage.threshold_ns {
-        _ if !coverage.saw_polls() => coverage.summary().pop(),
+        _ if !coverage.saw_polls() => coverage.explain_no_polls(),
         _ if !coverage.caught_any() => {
             Some("it holds sampled polls only; record with a `Catcher` or `#[pollcatch::main]`".into())
         }
@@ -224,6 +327,10 @@ fn doubt(reading: &Reading, arguments: &Arguments, max_ns: u64) -> Option<String
             Nanos(coverage.uncaught_ns)
         )),
         _ if arguments.max_wait.is_some() && reading.no_awaits().is_some() => reading.no_awaits(),
+        _ if arguments.max_request.is_some() && reading.no_profile().is_some() => reading.no_profile(),
+        _ if arguments.max_request.is_some() && observed.requests.is_empty() => Some(
+            "it has no labelled request; add `CatchPollsLayer`, or wrap each request in `.catch_polls(label)`".into(),
+        ),
         _ if arguments.max_wait.is_some_and(|limit| limit < Duration::from_millis(1)) => {
             Some("waits of under 1 ms are not counted; raise --max-wait".into())
         }

@@ -1,11 +1,11 @@
 //! `diff`: what has changed between two recordings.
 
-use crate::destination::Destination;
-use crate::filter::Filter;
 use crate::model::{Diff, Side};
-use crate::polls::Reading;
-use crate::sources::Inputs;
-use crate::{page, terminal};
+use crate::read::filter::Filter;
+use crate::read::reading::Reading;
+use crate::read::sources::Inputs;
+use crate::render::destination::Destination;
+use crate::render::{page, terminal};
 use anyhow::{Result, ensure};
 use pollcatch_analysis::causes::Ranking;
 use pollcatch_read::Options;
@@ -38,7 +38,7 @@ pub fn side(inputs: &Inputs, filter: &Filter, mut ranking: Ranking) -> Result<Si
         |_| Ok(()),
         |poll| _ = ranking.add(&poll),
     )?;
-    Ok(Side { reading, summary: ranking.finish() })
+    Ok(Side { observed: reading.observe(ranking.finish()), reading })
 }
 
 pub fn run(Arguments { old, new, destination, own, debug }: Arguments) -> Result<()> {
@@ -51,7 +51,7 @@ pub fn run(Arguments { old, new, destination, own, debug }: Arguments) -> Result
         );
         Ok(side)
     };
-    let mut diff = Diff::new(&read(&old)?, &read(&new)?, &own);
+    let mut diff = Diff::new(&read(&old)?, &read(&new)?);
     diff.header.insert(0, format!("Old: {}. New: {}.", old.display(), new.display()));
     destination.write(&diff, |out| page::write_diff(out, &diff), |out| terminal::write_diff(out, &diff))
 }

@@ -1,12 +1,13 @@
 //! `events`: custom events.
 
-use crate::filter::Filter;
-use crate::sources::Inputs;
-use crate::{input, output};
+use crate::output;
+use crate::read::filter::Filter;
+use crate::read::input;
+use crate::read::sources::Inputs;
 use anyhow::Result;
 use asprof_jfr::{Chunk, UserEvent};
 use pollcatch_analysis::Lengths;
-use pollcatch_analysis::text::{Nanos, is_active, printable};
+use pollcatch_analysis::text::{Nanos, printable};
 use pollcatch_stacks::symbols;
 use serde::Serialize;
 use std::collections::{BTreeMap, BTreeSet};
@@ -52,7 +53,10 @@ pub fn run(Arguments { name: names, json, summary, inputs, filter }: Arguments) 
             spans.entry(name.into()).or_default().add(input::nanos(length));
         }
         output::print(|out| {
-            events.iter().filter(|_| !summary).try_for_each(|event| write_event(out, chunk, event, json))
+            for event in events.iter().filter(|_| !summary) {
+                write_event(out, chunk, event, json)?;
+            }
+            Ok(())
         })?;
         Ok(read?)
     })?;
@@ -123,13 +127,5 @@ fn write_event(out: &mut dyn Write, chunk: &Chunk<'_>, event: &UserEvent<'_>, js
         printable(event.name)
     )?;
     span_ns.map_or(Ok(()), |nanos| write!(out, " took {}", Nanos(nanos)))?;
-    writeln!(out, " {}", payload_text(event.data))
-}
-
-/// In quotes if it is text, and otherwise in hexadecimal.
-pub fn payload_text(data: &[u8]) -> String {
-    match str::from_utf8(data).ok().filter(|text| !text.contains(|c: char| is_active(c) && !c.is_whitespace())) {
-        Some(text) => format!("\"{}\"", printable(text)),
-        None => format!("0x{}", symbols::hex(data)),
-    }
+    writeln!(out, " {}", output::payload_text(event.data))
 }

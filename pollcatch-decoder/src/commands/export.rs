@@ -1,11 +1,11 @@
 //! `export`: stacks and timelines for other tools.
 
-use super::profile::{Amounts, Profile, Samples};
-use super::{perfetto, pprof};
-use crate::input;
 use crate::output::{self, usage_error};
-use crate::polls::Reading;
-use crate::sources::Selection;
+use crate::read::input;
+use crate::read::reading::Reading;
+use crate::read::samples::{Amounts, Samples, StackProfile};
+use crate::read::sources::Selection;
+use crate::render::{perfetto, pprof};
 use anyhow::{Result, ensure};
 use pollcatch_analysis::text::printable;
 use pollcatch_analysis::{PollExt, Verdict, sum};
@@ -40,6 +40,9 @@ pub struct Arguments {
     /// Export the count of the samples inside the spans of this custom event; may be repeated
     #[arg(long, value_name = "NAME")]
     span: Vec<String>,
+    /// Export the time spent waiting at each await
+    #[arg(long, conflicts_with_all = ["all_samples", "span"])]
+    awaits: bool,
     #[command(flatten)]
     selection: Selection,
 }
@@ -65,13 +68,18 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
             "a Perfetto trace has polls and events, not samples; use folded or pprof with --all-samples or --span",
         );
     }
+    if format == Format::Perfetto && arguments.awaits {
+        usage_error("a Perfetto trace has no totals; use folded or pprof with --awaits");
+    }
     let Selection { inputs, filter } = &mut arguments.selection;
     let options = Options { min_ns: input::nanos(inputs.take_min()), ..Options::default() };
     if format == Format::Perfetto {
         let trace = perfetto::read(inputs, filter, options)?;
         return output::save(file, |out| out.write_all(&trace));
     }
-    let profile = if of_samples {
+    let profile = if arguments.awaits {
+        read_awaits(&arguments.selection)?
+    } else if of_samples {
         read_samples(&arguments.selection, arguments.span)?
     } else {
         read_polls(&arguments.selection, options)?
@@ -82,7 +90,25 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
     )
 }
 
-fn read_polls(Selection { inputs, filter }: &Selection, options: Options) -> Result<Profile> {
+fn read_awaits(Selection { inputs, filter }: &Selection) -> Result<StackProfile> {
+    let (reading, mut amounts) = (super::awaits::read(inputs, filter, &[])?, Amounts::default());
+    for total in reading.waits.awaits() {
+        let mut unlabelled_ns = total.lengths.total;
+        for (label, nanos) in total.labels.ranked() {
+            unlabelled_ns = unlabelled_ns.saturating_sub(nanos);
+            amounts.add(total.at.stack.clone(), Some(label), nanos);
+        }
+        if unlabelled_ns > 0 {
+            amounts.add(total.at.stack, None, unlabelled_ns);
+        }
+    }
+    if amounts.is_empty() {
+        output::say("note", "The export is empty: no task waited.");
+    }
+    Ok(amounts.into_profile(false, reading.period.unwrap_or_default()))
+}
+
+fn read_polls(Selection { inputs, filter }: &Selection, options: Options) -> Result<StackProfile> {
     let mut amounts = Amounts::default();
     let add = |poll: Poll| {
         let blame = poll.blame();
@@ -90,7 +116,9 @@ fn read_polls(Selection { inputs, filter }: &Selection, options: Options) -> Res
             let stacks = Some(blame.stacks())
                 .filter(|stacks| !stacks.is_empty())
                 .unwrap_or(vec![(Stack::default(), blame.own_ns)]);
-            stacks.into_iter().for_each(|(stack, nanos)| amounts.add(stack, poll.label.clone(), nanos));
+            for (stack, nanos) in stacks {
+                amounts.add(stack, poll.label.clone(), nanos);
+            }
         }
     };
     let reading = Reading::of(inputs, filter, options, |_| Ok(()), add)?;
@@ -101,7 +129,7 @@ fn read_polls(Selection { inputs, filter }: &Selection, options: Options) -> Res
     Ok(amounts.into_profile(false, reading.period.unwrap_or_default()))
 }
 
-fn read_samples(Selection { inputs, filter }: &Selection, spans: Vec<String>) -> Result<Profile> {
+fn read_samples(Selection { inputs, filter }: &Selection, spans: Vec<String>) -> Result<StackProfile> {
     let (mut samples, mut caught) = (Samples::default(), Vec::new());
     samples.spans = spans;
     // A `Catcher`'s own samples are in its polls. They have addresses, which async-profiler's lack.
@@ -110,9 +138,9 @@ fn read_samples(Selection { inputs, filter }: &Selection, spans: Vec<String>) ->
         caught.extend(own.map(|sample| (poll.thread_id, sample)));
     };
     let reading = Reading::of(inputs, filter, Options::default(), |(chunk, _)| samples.add_chunk(chunk, filter), keep)?;
-    caught
-        .into_iter()
-        .for_each(|(thread, sample)| samples.add(thread, sample.unix_ns, sample.stack, sample.count.into()));
+    for (thread, sample) in caught {
+        samples.add(thread, sample.unix_ns, sample.stack, sample.count.into());
+    }
     let others = Some(Vec::from_iter(samples.other_spans.clone()).join(", ")).filter(|others| !others.is_empty());
     ensure!(
         samples.spans.is_empty() || samples.join_spans(),
@@ -125,7 +153,7 @@ fn read_samples(Selection { inputs, filter }: &Selection, spans: Vec<String>) ->
     Ok(samples.amounts.into_profile(true, reading.period.unwrap_or_default()))
 }
 
-fn write_folded(out: &mut dyn Write, profile: &Profile) -> io::Result<()> {
+fn write_folded(out: &mut dyn Write, profile: &StackProfile) -> io::Result<()> {
     // The format has no labels, no lines, and no escape for its separator.
     let mut lines = std::collections::BTreeMap::<String, u64>::new();
     for ((stack, _), amount) in &profile.amounts {
@@ -134,7 +162,8 @@ fn write_folded(out: &mut dyn Write, profile: &Profile) -> io::Result<()> {
         let total = lines.entry(names.join(";")).or_default();
         *total = sum([*total, *amount]);
     }
-    lines.iter().try_for_each(|(names, &amount)| {
-        writeln!(out, "{names} {}", if profile.counts { amount } else { amount.div_ceil(1000) })
-    })
+    for (names, &amount) in lines.iter() {
+        writeln!(out, "{names} {}", if profile.counts { amount } else { amount.div_ceil(1000) })?;
+    }
+    Ok(())
 }

@@ -1,19 +1,24 @@
 //! `futures`: profiled futures, by label.
 
-use crate::filter::Filter;
-use crate::sources::Inputs;
-use crate::{input, output};
+use crate::model::PlaceJson;
+use crate::output;
+use crate::read::filter::Filter;
+use crate::read::input;
+use crate::read::sources::Inputs;
 use anstyle::Style;
 use anyhow::Result;
 use pollcatch_analysis::text::{Nanos, counted, printable};
-use pollcatch_analysis::{Percentiles, frames};
-use pollcatch_read::{FutureRow, FutureTable};
+use pollcatch_analysis::waits::{Place, Waits};
+use pollcatch_analysis::{Lengths, Percentiles, frames};
+use pollcatch_read::{Analysis, FutureRow, FutureTable, Options};
 use pollcatch_stacks::symbols;
 use serde::Serialize;
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 const HEADING: Style = Style::new().bold();
+/// The most awaits that are shown as text for each label.
+const MAX_AWAITS: usize = 5;
 
 #[derive(Debug, clap::Args)]
 pub struct Arguments {
@@ -32,15 +37,27 @@ pub struct Arguments {
 pub fn run(Arguments { json, stacks, inputs, filter }: Arguments) -> Result<()> {
     filter.validate();
     let mut table = FutureTable::default();
+    let options = Options { min_ns: u64::MAX, ..Options::default() };
+    let mut analysis = Analysis::new(options);
     input::read(&inputs, |chunk| {
+        analysis.add_chunk(chunk)?;
         let name = |thread: u64| chunk.thread_name(thread).map(|name| &**name);
         Ok(table.add_chunk(chunk, |thread, unix_ns, label| {
             filter.keeps((unix_ns, unix_ns), thread, name(thread), Some(label))
         })?)
     })?;
     let mut debug = symbols::DebugFiles::new(&inputs.debug);
+    let mut waits = Waits::default();
+    for mut snapshot in analysis.finish().snapshots {
+        if filter.keeps_waits() && filter.keeps_time((snapshot.unix_ns, snapshot.unix_ns)) {
+            debug.name_stacks(snapshot.stacks_mut());
+            waits.add(snapshot);
+        }
+    }
     let (rows, lost) = table.finish(|poll| debug.name_stacks(poll.stacks_mut()));
-    debug.problems().iter().for_each(|problem| output::say("warning", problem));
+    for problem in debug.problems().iter() {
+        output::say("warning", problem);
+    }
     if lost > 0 {
         output::say("warning", &format!("the events of {lost} futures were lost, during a flush or under contention"));
     }
@@ -48,12 +65,19 @@ pub fn run(Arguments { json, stacks, inputs, filter }: Arguments) -> Result<()> 
         output::say("note", "No profiled future ended during the recording. Wrap one with `.profile(\"label\")`.");
     }
     output::print_styled(|out| {
-        rows.iter()
-            .try_for_each(|row| if json { output::json_line(out, &to_json(row)) } else { write_row(out, row, stacks) })
+        for row in &rows {
+            let awaits = waits.profile.profiled(&row.label);
+            if json {
+                output::json_line(out, &to_json(row, &awaits))?;
+            } else {
+                write_row(out, row, &awaits, stacks)?;
+            }
+        }
+        Ok(())
     })
 }
 
-fn write_row(out: &mut dyn Write, row: &FutureRow, stacks: usize) -> io::Result<()> {
+fn write_row(out: &mut dyn Write, row: &FutureRow, awaits: &[(&Place, &Lengths)], stacks: usize) -> io::Result<()> {
     let [completed, cancelled, panicked] = row.outcomes;
     writeln!(
         out,
@@ -66,11 +90,25 @@ fn write_row(out: &mut dyn Write, row: &FutureRow, stacks: usize) -> io::Result<
         writeln!(out, "  {:<16}{p50:>12}{p99:>12}{max:>12}{sum:>12}", printable(name))
     };
     for (name, nanos) in &row.times {
-        nanos.iter().try_for_each(|nanos| line(&name.replace('_', " "), nanos, |nanos| Nanos(nanos).to_string()))?;
+        for nanos in nanos.iter() {
+            line(&name.replace('_', " "), nanos, |nanos| Nanos(nanos).to_string())?;
+        }
     }
     let counts =
         row.polls.iter().map(|polls| ("polls", polls)).chain(row.values.iter().map(|(name, values)| (&**name, values)));
-    counts.into_iter().try_for_each(|(name, values)| line(name, values, |count| count.to_string()))?;
+    for (name, values) in counts {
+        line(name, values, |count| count.to_string())?;
+    }
+
+    for (place, lengths) in awaits.iter().take(MAX_AWAITS) {
+        writeln!(
+            out,
+            "  {} waited {} at {}",
+            counted(lengths.count, "future"),
+            Nanos(lengths.total),
+            printable(&place.to_string())
+        )?;
+    }
 
     // Stacks that read the same once folded are one.
     let mut folded: Vec<(Vec<String>, u64)> = row
@@ -86,7 +124,9 @@ fn write_row(out: &mut dyn Write, row: &FutureRow, stacks: usize) -> io::Result<
     merged.sort_by_key(|&(_, count)| std::cmp::Reverse(count));
     for (lines, count) in merged.into_iter().take(stacks) {
         writeln!(out, "  {} inside its polls:", counted(count, "sample"))?;
-        lines.iter().try_for_each(|line| writeln!(out, "    {}", printable(line)))?;
+        for line in lines.iter() {
+            writeln!(out, "    {}", printable(line))?;
+        }
     }
     writeln!(out)
 }
@@ -118,9 +158,24 @@ struct RowJson<'a> {
     times: BTreeMap<String, Option<Spread>>,
     probes: BTreeMap<&'a str, Spread>,
     samples: Vec<Sampled>,
+    awaits: Vec<FutureAwait>,
 }
 
-fn to_json(row: &FutureRow) -> RowJson<'_> {
+#[derive(Serialize)]
+struct FutureAwait {
+    #[serde(flatten)]
+    place: PlaceJson,
+    /// How many of the futures waited there.
+    futures: u64,
+    total_ns: u64,
+}
+
+fn to_json<'a>(row: &'a FutureRow, awaits: &[(&Place, &Lengths)]) -> RowJson<'a> {
+    let waited = |&(place, lengths): &(&Place, &Lengths)| FutureAwait {
+        place: place.into(),
+        futures: lengths.count,
+        total_ns: lengths.total,
+    };
     let spread = |values: &Percentiles| Spread { p50: values.p50, p99: values.p99, max: values.max, sum: values.total };
     let sampled = |(stack, count): &(_, u64)| Sampled {
         count: *count,
@@ -136,6 +191,7 @@ fn to_json(row: &FutureRow) -> RowJson<'_> {
         polls: row.polls.as_ref().map(spread),
         times: row.times.iter().map(|(name, nanos)| (format!("{name}_ns"), nanos.as_ref().map(spread))).collect(),
         probes: row.values.iter().map(|(name, values)| (&**name, spread(values))).collect(),
+        awaits: awaits.iter().map(waited).collect(),
         samples: row.stacks.iter().map(sampled).collect(),
     }
 }

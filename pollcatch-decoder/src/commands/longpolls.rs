@@ -1,12 +1,14 @@
 //! `longpolls`: one entry a poll.
 
 use crate::model::{HolderJson, SpanJson};
-use crate::polls::Reading;
-use crate::sources::Selection;
-use crate::{input, output};
+use crate::output;
+use crate::read::input;
+use crate::read::reading::Reading;
+use crate::read::sources::Selection;
 use anyhow::{Context, Result};
 use asprof_jfr::ThreadState;
 use pollcatch_analysis::causes::Places;
+use pollcatch_analysis::findings::words;
 use pollcatch_analysis::text::{Nanos, printable};
 use pollcatch_analysis::{PollExt, frames};
 use pollcatch_format::{Poll, PollSample, Source};
@@ -64,12 +66,17 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
         }
         // The older decoders' recordings keep the older decoders' output.
         let footer = !arguments.json && !polls.is_empty() && coverage.caught_any();
-        coverage.summary().iter().filter(|_| footer).try_for_each(|line| writeln!(out, "{line}"))
+        for line in coverage.summary().iter().filter(|_| footer) {
+            writeln!(out, "{line}")?;
+        }
+        Ok(())
     })?;
     if polls.is_empty() {
         reading.explain_emptiness();
     } else if arguments.json {
-        coverage.blind_spots().iter().for_each(|line| output::say("note", line));
+        for line in coverage.blind_spots().iter() {
+            output::say("note", line);
+        }
     }
     Ok(())
 }
@@ -111,7 +118,7 @@ fn write_entry(out: &mut dyn Write, poll: &Poll, is_poll: bool, depth: usize, pl
         poll.label.as_ref().map(|label| format!("labelled {label}")),
         poll.spawned_at.as_ref().map(|location| format!("spawned at {location}")),
         poll.wait().map(|wait| format!("waited {wait}")),
-        (!poll.spans.is_empty()).then(|| format!("during {}", SpanJson::describe(&poll.spans))),
+        (!poll.spans.is_empty()).then(|| format!("during {}", words::of_spans(&poll.spans))),
         stack.is_none().then(|| "no stack".into()),
     ];
     let details: Vec<String> = details.into_iter().flatten().collect();
@@ -134,11 +141,11 @@ struct SampleJson<'a> {
     lines: Vec<Option<String>>,
     weight_ns: u64,
     cut: bool,
-    waited_on: Option<WaitJson<'a>>,
+    waited_on: Option<WaitedOnJson<'a>>,
 }
 
 #[derive(Serialize)]
-struct WaitJson<'a> {
+struct WaitedOnJson<'a> {
     kind: &'static str,
     target: Option<&'a str>,
 }
@@ -173,7 +180,10 @@ fn to_json<'a>(poll: &'a Poll, is_poll: bool, places: &mut Places) -> PollJson<'
         lines: output::lines(&sample.stack),
         weight_ns: sample.weight_ns,
         cut: sample.stack.is_cut(),
-        waited_on: sample.wait.as_ref().map(|wait| WaitJson { kind: wait.kind.key(), target: wait.target.as_deref() }),
+        waited_on: sample
+            .wait
+            .as_ref()
+            .map(|wait| WaitedOnJson { kind: wait.kind.key(), target: wait.target.as_deref() }),
     };
     PollJson {
         thread_id: poll.thread_id,

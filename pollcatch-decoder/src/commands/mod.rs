@@ -1,5 +1,6 @@
 //! The subcommands.
 
+pub mod awaits;
 pub mod check;
 pub mod diff;
 pub mod events;
@@ -7,17 +8,15 @@ pub mod export;
 pub mod futures;
 pub mod longpolls;
 pub mod nativemem;
-mod perfetto;
-mod pprof;
-mod profile;
 pub mod report;
 #[cfg(target_os = "linux")]
 pub mod run;
 pub mod tasks;
 pub mod top;
 
-use crate::sources::Inputs;
-use crate::{input, output};
+use crate::output;
+use crate::read::input;
+use crate::read::sources::Inputs;
 use anyhow::Result;
 use std::time::Duration;
 

@@ -1,12 +1,13 @@
 //! `nativemem`: sampled calls of `malloc` and `free`.
 
-use crate::filter::Filter;
-use crate::sources::Inputs;
-use crate::{input, output};
+use crate::output;
+use crate::read::filter::Filter;
+use crate::read::input;
+use crate::read::sources::Inputs;
 use anyhow::Result;
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
-enum Call {
+enum AllocationCall {
     Malloc,
     Free,
 }
@@ -15,7 +16,7 @@ enum Call {
 pub struct Arguments {
     /// Which calls to list
     #[arg(long = "type", value_name = "TYPE", default_value = "malloc", ignore_case = true)]
-    call: Call,
+    call: AllocationCall,
     /// How many frames to show
     #[arg(long, default_value_t = 5, value_name = "N")]
     stack_depth: usize,
@@ -32,7 +33,8 @@ pub fn run(Arguments { call, stack_depth, inputs, filter }: Arguments) -> Result
         let (mut stacks, mut calls) = (chunk.stacks(), Vec::new());
         let read = chunk.allocations().try_for_each(|event| {
             let event = event?;
-            if event.size.is_some() == (call == Call::Malloc) && filter.keeps_event(chunk, event.ticks, event.thread_id)
+            if event.size.is_some() == (call == AllocationCall::Malloc)
+                && filter.keeps_event(chunk, event.ticks, event.thread_id)
             {
                 calls.push((event, pollcatch_stacks::Stack::from(&stacks.get(event.stack)?)));
             }
@@ -41,7 +43,7 @@ pub fn run(Arguments { call, stack_depth, inputs, filter }: Arguments) -> Result
         calls.sort_by_key(|(event, _)| event.ticks);
         listed += calls.len();
         output::print(|out| {
-            calls.iter().try_for_each(|(event, stack)| {
+            for (event, stack) in calls.iter() {
                 write!(
                     out,
                     "[{:.6}] thread {} - ",
@@ -52,8 +54,9 @@ pub fn run(Arguments { call, stack_depth, inputs, filter }: Arguments) -> Result
                     Some(size) => writeln!(out, "malloc at {:#x} ({size} bytes)", event.address)?,
                     None => writeln!(out, "free at {:#x}", event.address)?,
                 }
-                output::entry_stack(out, Some(stack), stack_depth)
-            })
+                output::entry_stack(out, Some(stack), stack_depth)?;
+            }
+            Ok(())
         })?;
         Ok(read?)
     })?;

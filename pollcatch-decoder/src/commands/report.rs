@@ -1,14 +1,16 @@
 //! `report`: every finding, ranked.
 
-use super::profile::Samples;
-use crate::destination::Destination;
 use crate::model::Report;
-use crate::page::{self, Timeline};
-use crate::polls::Reading;
-use crate::sources::Selection;
-use crate::{input, terminal};
+use crate::read::input;
+use crate::read::reading::Reading;
+use crate::read::samples::Samples;
+use crate::read::sources::Selection;
+use crate::render::destination::Destination;
+use crate::render::page::{self, Timeline};
+use crate::render::terminal;
 use anyhow::Result;
 use pollcatch_analysis::causes::Ranking;
+use pollcatch_analysis::findings;
 use pollcatch_read::Options;
 
 #[derive(Debug, clap::Args)]
@@ -44,12 +46,12 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
             }
         },
     )?;
-    let summary = ranking.finish();
+    let observed = reading.observe(ranking.finish());
     let hottest = if reading.coverage.saw_polls() { Vec::new() } else { samples.hottest() };
-    let report = Report::new(&reading, &summary, &arguments.own, hottest);
+    let report = Report::new(&reading, &observed, &findings::rank(&observed, &reading.coverage), hottest);
     arguments.destination.write(
         &report,
-        |out| page::write_report(out, &report, &summary, timeline, &arguments.own),
+        |out| page::write_report(out, &report, &observed.polls, timeline, &arguments.own),
         |out| terminal::write_report(out, &report, arguments.top),
     )
 }

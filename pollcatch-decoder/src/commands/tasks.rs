@@ -1,10 +1,10 @@
 //! `tasks`: where tasks were parked at the recording's end.
 
-use crate::filter::Filter;
 use crate::model::ParkedJson;
 use crate::output;
-use crate::polls::Reading;
-use crate::sources::Inputs;
+use crate::read::filter::Filter;
+use crate::read::reading::Reading;
+use crate::read::sources::Inputs;
 use anyhow::{Result, bail};
 use pollcatch_read::Options;
 use serde::Serialize;
@@ -24,7 +24,7 @@ pub struct Arguments {
 }
 
 #[derive(Serialize)]
-struct Tasks {
+struct TasksJson {
     time: String,
     unix_ns: i64,
     tasks: u64,
@@ -35,7 +35,7 @@ struct Tasks {
 
 pub fn run(Arguments { json, own, inputs, filter }: Arguments) -> Result<()> {
     if !filter.keeps_waits() {
-        output::usage_error("a parked task has no thread and no label; leave out --thread and --label");
+        output::usage_error("a parked task has no thread; leave out --thread");
     }
     let reading = Reading::with_own(
         &inputs,
@@ -49,7 +49,7 @@ pub fn run(Arguments { json, own, inputs, filter }: Arguments) -> Result<()> {
     let mut listing = reading.waits.listing();
     listing.notes.extend(reading.coverage.blind_spots().into_iter().chain(reading.unseen_awaits()));
     let (time, parked) = (output::utc(unix_ns, 3), ParkedJson::all(&listing).collect());
-    let tasks = Tasks {
+    let tasks = TasksJson {
         time,
         unix_ns,
         tasks: listing.tasks,

@@ -1,13 +1,15 @@
-//! What the decoder has found, as types. The terminal, the JSON and the page all show these.
+//! What the decoder has found, as the JSON has it. The terminal, the page and `top` show these too.
 
+mod awaits;
 mod cause;
-mod change;
-mod order;
+mod diff;
+mod finding;
 mod report;
 mod waits;
 
+pub use awaits::{AwaitJson, ProfileJson};
 pub use cause::{CauseJson, HolderJson, SpanJson};
-pub use change::{Change, Diff, Side};
-pub use order::Item;
-pub use report::{Busy, Hot, Report};
-pub use waits::ParkedJson;
+pub use diff::{Change, Compared, Diff, Side};
+pub use finding::FindingJson;
+pub use report::Report;
+pub use waits::{ParkedJson, PlaceJson};

@@ -1,15 +1,20 @@
 //! All that `report` says.
 
-use super::cause::{CauseJson, HolderJson};
-use super::order::{Item, lead, order};
+use super::awaits::ProfileJson;
+use super::cause::{CauseJson, HolderJson, source_line};
+use super::finding::FindingJson;
 use super::waits::{ParkedJson, PlaceJson, WaitJson};
 use crate::output;
-use crate::polls::Reading;
-use pollcatch_analysis::causes::{Cause, DEBUG_SETTING, Places, Starvation, Summary};
+use crate::read::reading::Reading;
+use crate::read::samples::Hot;
+use pollcatch_analysis::causes::{Cause, Places, Summary};
+use pollcatch_analysis::findings::words::{self, DEBUG_SETTING, HolderPlace, Setting};
+use pollcatch_analysis::findings::{BusyRuntime, Finding, LackOfCpu, Observed};
+use pollcatch_analysis::frames::{self, LineKind};
 use pollcatch_analysis::text::{Nanos, counted};
-use pollcatch_analysis::waits::{Finding, FindingKind};
-use pollcatch_analysis::{Coverage, PollExt, frames, sum};
-use pollcatch_format::{Poll, Shortage};
+use pollcatch_analysis::waits::{AwaitTotal, Trouble, WaitEvidence};
+use pollcatch_analysis::{Coverage, PollExt};
+use pollcatch_format::Poll;
 use serde::Serialize;
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -44,7 +49,7 @@ pub struct CoverageJson {
 }
 
 #[derive(Debug, Serialize)]
-struct Process {
+struct ProcessJson {
     host: String,
     process_id: u32,
     program: String,
@@ -52,7 +57,7 @@ struct Process {
 }
 
 #[derive(Debug, Serialize)]
-pub struct LackOfCpu {
+struct LackOfCpuJson {
     pub polls: u64,
     pub total_ns: u64,
     max_ns: u64,
@@ -66,16 +71,16 @@ pub struct LackOfCpu {
 }
 
 #[derive(Debug, Serialize)]
-pub struct Busy {
+struct BusyJson {
     total_ns: u64,
     longest_ns: u64,
     pub headline: String,
-    pub advice: &'static str,
+    advice: Option<&'static str>,
     pub places: Vec<CauseJson>,
 }
 
 #[derive(Debug, Serialize)]
-pub struct Stuck {
+pub struct StuckPoll {
     process_id: Option<u32>,
     pub thread_id: u64,
     thread_name: Option<Arc<str>>,
@@ -83,16 +88,6 @@ pub struct Stuck {
     holders: Vec<HolderJson>,
     /// A headline, then its stack and what it waits on.
     pub text: Vec<String>,
-}
-
-/// A function in a profile that has no polls.
-#[derive(Clone, Debug, Serialize)]
-pub struct Hot {
-    pub function: String,
-    /// The samples in its own code, and those anywhere below it.
-    pub self_samples: u64,
-    pub total_samples: u64,
-    pub share: f64,
 }
 
 #[derive(Debug, Serialize)]
@@ -109,74 +104,80 @@ pub struct Report {
     /// What to change first, and the lines that say so.
     first: Option<PlaceJson>,
     pub lead: Vec<String>,
-    /// The causes, the waits, the busy time and the lack of CPU, the worst first.
-    pub findings: Vec<Item>,
-    pub waits: Vec<WaitJson>,
+    /// The worst first.
+    pub findings: Vec<FindingJson>,
+    waits: Vec<WaitJson>,
+    #[serde(skip)]
+    pub has_wait_alarm: bool,
+    #[serde(flatten)]
+    pub profile: ProfileJson,
     /// The most crowded lines at which tasks were parked in the end.
     pub parked: Vec<ParkedJson>,
     pub long_polls: u64,
     excused: u64,
     pub total_ns: u64,
-    pub lack_of_cpu: Option<LackOfCpu>,
-    pub stuck: Vec<Stuck>,
+    lack_of_cpu: Option<LackOfCpuJson>,
+    pub stuck: Vec<StuckPoll>,
     pub causes: Vec<CauseJson>,
-    pub busy: Option<Busy>,
+    busy: Option<BusyJson>,
     pub excused_places: Vec<CauseJson>,
     pub hottest: Vec<Hot>,
-    processes: Vec<Process>,
+    processes: Vec<ProcessJson>,
     pub notes: Vec<String>,
     warnings: Vec<String>,
 }
 
-fn lack_of_cpu(starvation: &Starvation, coverage: &Coverage) -> Option<LackOfCpu> {
-    let kinds = starvation.kinds.ranked();
-    let process = coverage.processes.get(&starvation.run);
-    let (workers, cores) =
-        (Some(starvation.workers).filter(|&workers| workers > 0), process.map(|process| process.cores));
-    let quota_cores = process.map(|process| process.quota_millicores as f64 / 1000.0).filter(|&quota| quota > 0.0);
-    let alone =
-        Some(format!(" It alone made {} long.", counted(starvation.polls, "poll"))).filter(|_| starvation.polls > 0);
-    let mut text = vec![format!(
-        "Lack of CPU took {}, and up to {} in one poll.{} No function is at fault for this.",
-        Nanos(starvation.total_ns),
-        Nanos(starvation.max_ns),
-        alone.unwrap_or_default()
-    )];
-    text.extend(kinds.iter().map(|(kind, nanos)| format!("{} {kind}", Nanos(*nanos))));
-    let numbers = [
-        workers.map(|workers| counted(workers.into(), "worker")),
-        cores.map(|cores| counted(cores, "core")),
-        quota_cores.map(|quota| format!("a quota of {quota} cores")),
-    ];
-    text.extend(
-        Some(numbers.into_iter().flatten().collect::<Vec<_>>().join(", ")).filter(|numbers| !numbers.is_empty()),
-    );
-    text.push(format!(
-        "fix: {}",
-        match kinds.first()?.0 {
-            Shortage::Cores => "Run fewer workers and other threads, or give the process more cores.",
-            Shortage::Throttled => "Raise the CPU limit, or run no more workers than it has cores.",
-            Shortage::Paused => "Find what stops the process: a signal, a debugger, a freezer, or the machine's host.",
+impl LackOfCpuJson {
+    fn new(lack: &LackOfCpu<'_>, setting: &Setting<'_>) -> LackOfCpuJson {
+        let (starvation, wording) = (lack.starvation, Finding::LackOfCpu(lack.clone()).wording(setting));
+        let fix = wording.advice.map(|advice| format!("fix: {advice}"));
+        LackOfCpuJson {
+            polls: starvation.polls,
+            total_ns: starvation.total_ns,
+            max_ns: starvation.max_ns,
+            kinds_ns: starvation.kinds.ranked().into_iter().map(|(kind, nanos)| (kind.key(), nanos)).collect(),
+            workers: Some(starvation.workers).filter(|&workers| workers > 0),
+            cores: lack.cores,
+            quota_cores: lack.quota_cores,
+            text: [wording.headline].into_iter().chain(wording.details).chain(fix).collect(),
         }
-    ));
-    let kinds_ns = kinds.iter().map(|&(kind, nanos)| (kind.key(), nanos)).collect();
-    let &Starvation { polls, total_ns, max_ns, .. } = starvation;
-    Some(LackOfCpu { polls, total_ns, max_ns, kinds_ns, workers, cores, quota_cores, text })
+    }
 }
 
-fn stuck(poll: &Poll, places: &mut Places) -> Stuck {
-    let name = poll.thread_name.as_deref().unwrap_or_default();
-    let mut text = vec![format!("thread {} ({name}), for at least {}", poll.thread_id, Nanos(poll.duration_ns))];
-    if let Some(stack) = poll.stack() {
-        let lines = frames::folded(&stack, places.index(&stack), &places.own);
-        text.extend(lines.into_iter().filter(|line| !line.starts_with("from (")));
+impl BusyJson {
+    fn new(busy: &BusyRuntime<'_>, setting: &Setting<'_>, recorded_unix_ns: i64) -> BusyJson {
+        let wording = Finding::Busy(busy.clone()).wording(setting);
+        BusyJson {
+            total_ns: busy.total_ns(),
+            longest_ns: busy.longest_ns,
+            headline: wording.headline,
+            advice: wording.advice,
+            places: busy.places.iter().map(|place| CauseJson::new(place, setting, recorded_unix_ns)).collect(),
+        }
     }
-    text.extend(poll.wait().map(|wait| format!("waits {wait}")));
-    let holders: Vec<HolderJson> = poll.holders.iter().map(|holder| HolderJson::of(holder, places)).collect();
-    text.extend(holders.iter().enumerate().map(|(rank, holder)| holder.describe(rank)));
-    text.extend(poll.unheld().map(|unheld| unheld.explain().into()));
-    let (process_id, thread_id, thread_name) = (poll.process_id, poll.thread_id, poll.thread_name.clone());
-    Stuck { process_id, thread_id, thread_name, duration_ns: poll.duration_ns, holders, text }
+}
+
+impl StuckPoll {
+    fn new(poll: &Poll, places: &mut Places) -> StuckPoll {
+        let name = poll.thread_name.as_deref().unwrap_or_default();
+        let mut text = vec![format!("thread {} ({name}), for at least {}", poll.thread_id, Nanos(poll.duration_ns))];
+        if let Some(stack) = poll.stack() {
+            let lines = frames::folded_lines(&stack, places.index(&stack), &places.own);
+            text.extend(lines.into_iter().filter(|line| line.kind != LineKind::Hidden).map(|line| line.text));
+        }
+        text.extend(poll.wait().map(|wait| format!("waits {wait}")));
+        let holders: Vec<HolderPlace> = poll.holders.iter().map(|holder| HolderPlace::of(holder, places)).collect();
+        text.extend(holders.iter().enumerate().map(|(rank, holder)| holder.describe(rank)));
+        text.extend(poll.unheld().map(|unheld| unheld.explain().into()));
+        StuckPoll {
+            process_id: poll.process_id,
+            thread_id: poll.thread_id,
+            thread_name: poll.thread_name.clone(),
+            duration_ns: poll.duration_ns,
+            holders: holders.into_iter().map(HolderJson::from).collect(),
+            text,
+        }
+    }
 }
 
 /// The line that sums up the findings, unless no polls were seen.
@@ -208,25 +209,31 @@ fn verdict(reading: &Reading, summary: &Summary, total_ns: u64) -> Option<String
 }
 
 /// Adds what there is to say of the awaits, so that the verdict never reads as healthy by leaving them out.
-fn with_waits(polls: String, reading: &Reading, summary: &Summary) -> String {
+fn with_waits(polls: String, reading: &Reading, summary: &Summary, findings: &[Finding<'_>]) -> String {
     let words = [
-        (FindingKind::Stuck, "are stuck"),
-        (FindingKind::Queue, "queued for one another"),
-        (FindingKind::Pool, "waited for the blocking pool"),
-        (FindingKind::Leak, "keep growing in number"),
+        (Trouble::Stuck, "are stuck"),
+        (Trouble::Queue, "queued for one another"),
+        (Trouble::Pool, "waited for the blocking pool"),
+        (Trouble::Leak, "keep growing in number"),
     ];
-    let has = |kind: FindingKind| reading.findings.iter().any(|found| found.finding == kind && found.is_alarm);
-    let found: Vec<&str> = words.into_iter().filter(|&(kind, _)| has(kind)).map(|(_, words)| words).collect();
-    let verdict = match (&found[..], summary.at_fault) {
+    let has = |trouble: Trouble| findings.iter().any(|found| found.trouble() == Some(trouble) && found.is_alarm());
+    let found: Vec<&str> = words.into_iter().filter(|&(trouble, _)| has(trouble)).map(|(_, words)| words).collect();
+    let mut verdict = match (&found[..], summary.at_fault) {
         ([], _) => polls,
         (_, 0) => format!("Tasks {}, though no long poll is to blame.", found.join(", and ")),
         _ => format!("Tasks {}. {polls}", found.join(", and ")),
     };
-    reading.unseen_awaits().into_iter().fold(verdict, |verdict, unwatched| format!("{verdict} {unwatched}"))
+    if findings.iter().any(|found| matches!(found, Finding::SlowAwait(_))) {
+        verdict += " Requests lost time at awaits.";
+    }
+    if let Some(unwatched) = reading.unseen_awaits() {
+        verdict += &format!(" {unwatched}");
+    }
+    verdict
 }
 
 /// What to do about findings that lack a line or a stack. A stripped binary has a warning of its own.
-fn notes(causes: &[Cause], waits: &[Finding]) -> Vec<String> {
+fn notes(causes: &[Cause], waits: &[WaitEvidence], profile: &[AwaitTotal]) -> Vec<String> {
     let stacks = || {
         causes
             .iter()
@@ -235,7 +242,11 @@ fn notes(causes: &[Cause], waits: &[Finding]) -> Vec<String> {
     };
     let is_ours = |stack: &pollcatch_stacks::Stack| stack.iter().any(|frame| frame.address.is_some());
     // The standard library comes with lines of its own, so only the program's count.
-    let awaits = waits.iter().map(|found| &found.at.stack).filter(|stack| !frames::is_stripped(stack));
+    let awaits = waits
+        .iter()
+        .map(|found| &found.at.stack)
+        .chain(profile.iter().map(|total| &total.at.stack))
+        .filter(|stack| !frames::is_stripped(stack));
     let all = || stacks().map(|(_, stack)| stack).chain(awaits.clone());
     let has_lines = all().flat_map(|stack| stack.iter()).any(|frame| {
         frame.file.as_ref().is_some_and(|file| !file.starts_with("/rustc/") && !file.starts_with("library/"))
@@ -250,7 +261,7 @@ fn notes(causes: &[Cause], waits: &[Finding]) -> Vec<String> {
     [lacks_lines.or(is_old), unsampled].into_iter().flatten().collect()
 }
 
-fn header(reading: &Reading, alerts: &[String]) -> Vec<String> {
+fn header(reading: &Reading, blind_spots: &[String]) -> Vec<String> {
     let coverage = &reading.coverage;
     let period = coverage.period.map(|(start, end)| {
         format!("From {} to {} UTC, {} recorded.", output::date(start), output::date(end), Nanos(coverage.recorded_ns))
@@ -268,46 +279,95 @@ fn header(reading: &Reading, alerts: &[String]) -> Vec<String> {
             format!("{count} processes on {hosts}, of {builds}.")
         }
     });
-    let summary = coverage.summary().into_iter().chain(coverage.losses()).filter(|line| !alerts.contains(line));
+    let mut summary = coverage.summary();
+    summary.retain(|line| !blind_spots.contains(line));
     period.into_iter().chain(processes).chain(summary).chain(reading.filter.clone()).collect()
 }
 
-impl Report {
-    pub fn new(reading: &Reading, summary: &Summary, own: &[String], hottest: Vec<Hot>) -> Report {
-        let (coverage, (start, end)) = (&reading.coverage, reading.period.unwrap_or_default());
-        let causes = |causes: &[Cause]| -> Vec<CauseJson> {
-            causes
-                .iter()
-                .map(|cause| CauseJson::new(cause, own, &coverage.processes, coverage.period.unwrap_or_default().0))
-                .collect()
-        };
-        let total = |causes: &[Cause]| sum(causes.iter().map(|cause| cause.lengths.total));
-        let mut alerts =
-            [coverage.blind_spots(), coverage.gaps.iter().map(|gap| gap.explain()).collect(), coverage.losses()]
-                .concat();
-        alerts.extend(coverage.summary().pop().filter(|_| !coverage.saw_polls() && hottest.is_empty()));
-        alerts.extend(reading.waits.limits.iter().map(|limit| limit.explain().to_string()));
-        alerts.extend(
-            reading.gaps.damaged.then(|| "Part of the input is damaged or cut short; see the warnings.".into()),
-        );
-        if !summary.stuck.is_empty() {
-            alerts
-                .push(format!("{} had not ended when the recording did.", counted(summary.stuck.len() as u64, "poll")));
+/// What the recording cannot show, which a reader must know before the rest.
+fn blind_spots(coverage: &Coverage, has_samples: bool) -> Vec<String> {
+    let mut lines = coverage.blind_spots();
+    lines.extend(coverage.gaps.iter().map(|gap| gap.explain()));
+    lines.extend(coverage.losses());
+    if !has_samples {
+        lines.extend(coverage.explain_no_polls());
+    }
+    lines
+}
+
+fn alerts(reading: &Reading, summary: &Summary, mut alerts: Vec<String>) -> Vec<String> {
+    alerts.extend(reading.waits.limits.iter().map(|limit| limit.explain().to_string()));
+    if reading.gaps.damaged {
+        alerts.push("Part of the input is damaged or cut short; see the warnings.".into());
+    }
+    if !summary.stuck.is_empty() {
+        alerts.push(format!("{} had not ended when the recording did.", counted(summary.stuck.len() as u64, "poll")));
+    }
+    alerts
+}
+
+/// What to change first, and the lines that say so: where, what it cost, and the fix.
+fn lead(finding: &Finding<'_>, setting: &Setting<'_>) -> Option<(PlaceJson, Vec<String>)> {
+    let (place, wording) = (finding.place()?, finding.wording(setting));
+    let location = match finding {
+        Finding::LongPolls(cause) => words::heading(cause),
+        _ => place.to_string(),
+    };
+    let lines =
+        [format!("Change first: {location}")].into_iter().chain(wording.cost).chain(wording.advice.map(String::from));
+    Some(((&place).into(), lines.collect()))
+}
+
+impl CoverageJson {
+    fn new(reading: &Reading) -> CoverageJson {
+        let coverage = &reading.coverage;
+        CoverageJson {
+            summary: coverage.summary(),
+            polls_seen: coverage.threshold_ns.map(|_| coverage.polls_seen.total()),
+            threshold_ns: coverage.threshold_ns,
+            sampled_polls: coverage.sampled_polls,
+            sampled_only: coverage.sampled_polls > 0 && !coverage.caught_any(),
+            wrapped_only: coverage.wrapped_only(),
+            lost: coverage.lost(),
+            partial: !coverage.blind_spots().is_empty(),
+            uncovered: coverage.uncovered.union(&coverage.unreached).cloned().collect(),
+            workers_watched: coverage.workers_watched,
+            awaits_watched: reading.no_awaits().is_none(),
         }
-        let longest_ns = summary.busy_longest_ns.min(total(&summary.busy));
-        let busy = (!summary.busy.is_empty()).then(|| Busy {
-            total_ns: total(&summary.busy),
-            longest_ns,
-            headline: format!(
-                "The runtime was busy: workers ran short polls without a rest for {} in all, and for up to {} at a stretch.",
-                Nanos(total(&summary.busy)),
-                Nanos(longest_ns)
-            ),
-            advice: "Limit how many such tasks run at once, move the work to `spawn_blocking`, or find the loop that never waits.",
-            places: causes(&summary.busy),
-        });
-        let mut places = Places::new(own);
-        let mut report = Report {
+    }
+}
+
+impl Report {
+    /// `findings` are those of `observed` that it is to show, the worst first.
+    pub fn new(reading: &Reading, observed: &Observed, findings: &[Finding<'_>], hottest: Vec<Hot>) -> Report {
+        let (coverage, summary, own) = (&reading.coverage, &observed.polls, &reading.waits.own);
+        let ((start, end), recorded_unix_ns) =
+            (reading.period.unwrap_or_default(), coverage.period.unwrap_or_default().0);
+        let (long_poll_ns, period_ns) = (observed.long_poll_ns(), observed.period_ns);
+        let setting = &Setting { own, processes: &coverage.processes, long_poll_ns, period_ns };
+        let causes =
+            |causes: &[Cause]| causes.iter().map(|cause| CauseJson::new(cause, setting, recorded_unix_ns)).collect();
+
+        let (mut listed, mut busy, mut lack_of_cpu) = (Vec::new(), None, None);
+        for finding in findings {
+            let mut source = None;
+            match finding {
+                Finding::LongPolls(cause) => source = source_line(cause, recorded_unix_ns),
+                Finding::Busy(found) => busy = Some(BusyJson::new(found, setting, recorded_unix_ns)),
+                Finding::LackOfCpu(found) => lack_of_cpu = Some(LackOfCpuJson::new(found, setting)),
+                Finding::Waits(_) | Finding::SlowAwait(_) | Finding::Unpolled(_) => {}
+            }
+            listed.push(FindingJson::new(finding, finding.wording(setting), observed, source));
+        }
+        let (first, lead) = findings.first().and_then(|finding| lead(finding, setting)).unzip();
+        let (unseen, mut places) = (blind_spots(coverage, !hottest.is_empty()), Places::new(own));
+        let process = |process: &pollcatch_format::ProcessV1| ProcessJson {
+            host: process.host.clone(),
+            process_id: process.process_id,
+            program: process.program.clone(),
+            build_id: process.build_id.clone(),
+        };
+        Report {
             period: Period {
                 start: output::utc(start, 3),
                 end: output::utc(end, 3),
@@ -315,52 +375,31 @@ impl Report {
                 end_unix_ns: end,
                 recorded_ns: coverage.recorded_ns,
             },
-            coverage: CoverageJson {
-                summary: coverage.summary(),
-                polls_seen: coverage.threshold_ns.map(|_| coverage.polls_seen.total()),
-                threshold_ns: coverage.threshold_ns,
-                sampled_polls: coverage.sampled_polls,
-                sampled_only: coverage.sampled_polls > 0 && !coverage.caught_any(),
-                wrapped_only: coverage.wrapped_only(),
-                lost: coverage.lost(),
-                partial: !coverage.blind_spots().is_empty(),
-                uncovered: coverage.uncovered.union(&coverage.unreached).cloned().collect(),
-                workers_watched: coverage.workers_watched,
-                awaits_watched: reading.no_awaits().is_none(),
-            },
-            header: header(reading, &alerts),
-            alerts,
+            coverage: CoverageJson::new(reading),
+            header: header(reading, &unseen),
+            alerts: alerts(reading, summary, unseen),
             blind_spots: coverage.blind_spots(),
-            verdict: verdict(reading, summary, total(&summary.causes)).map(|polls| with_waits(polls, reading, summary)),
-            first: None,
-            lead: Vec::new(),
-            findings: Vec::new(),
-            waits: reading.findings.iter().map(WaitJson::from).collect(),
+            verdict: verdict(reading, summary, long_poll_ns).map(|polls| with_waits(polls, reading, summary, findings)),
+            first,
+            lead: lead.unwrap_or_default(),
+            findings: listed,
+            waits: observed.waits.iter().map(WaitJson::from).collect(),
+            has_wait_alarm: observed.waits.iter().any(|found| found.is_alarm),
+            profile: observed.into(),
             parked: ParkedJson::all(&reading.waits.listing()).take(MAX_PARKED).collect(),
             long_polls: summary.at_fault + summary.starvation.polls,
             excused: summary.excused_polls,
-            total_ns: total(&summary.causes),
-            lack_of_cpu: lack_of_cpu(&summary.starvation, coverage)
-                .filter(|lack| lack.polls > 0 || lack.total_ns > total(&summary.causes) / 10),
-            stuck: summary.stuck.iter().map(|poll| stuck(poll, &mut places)).collect(),
+            total_ns: long_poll_ns,
+            lack_of_cpu,
+            stuck: summary.stuck.iter().map(|poll| StuckPoll::new(poll, &mut places)).collect(),
             causes: causes(&summary.causes),
             busy,
             excused_places: causes(&summary.excused),
             hottest,
-            processes: (coverage.processes.values().cloned())
-                .map(|process| Process {
-                    host: process.host,
-                    process_id: process.process_id,
-                    program: process.program,
-                    build_id: process.build_id,
-                })
-                .collect(),
-            notes: notes(&summary.causes, &reading.findings),
+            processes: coverage.processes.values().map(process).collect(),
+            notes: notes(&summary.causes, &observed.waits, &observed.awaits),
             warnings: reading.gaps.warnings.clone(),
-        };
-        report.findings = order(&report, summary, &reading.findings, coverage.recorded_ns);
-        (report.first, report.lead) = lead(&report, summary);
-        report
+        }
     }
 }
 
@@ -378,6 +417,7 @@ mod tests {
         let samples = vec![PollSample { stack: symbols.iter().map(frame).collect(), ..PollSample::default() }];
         notes(
             &pollcatch_analysis::causes::rank(&[Poll { duration_ns: 10, samples, ..Poll::default() }], &[]).causes,
+            &[],
             &[],
         )
         .concat()

@@ -1,7 +1,8 @@
 //! Where tasks wait, and the findings among those waits.
 
 use crate::output;
-use pollcatch_analysis::waits::{Finding, Listing, ParkedAt, Place};
+use pollcatch_analysis::findings::words;
+use pollcatch_analysis::waits::{Listing, ParkedAt, Place, WaitEvidence};
 use serde::Serialize;
 use std::sync::Arc;
 
@@ -63,33 +64,34 @@ struct OtherJson {
 
 #[derive(Clone, Debug, Serialize)]
 pub struct WaitJson {
-    pub id: String,
+    id: String,
     #[serde(flatten)]
-    pub place: PlaceJson,
+    place: PlaceJson,
     finding: &'static str,
     kind: &'static str,
-    pub count: u64,
-    pub total_ns: u64,
-    pub max_ns: u64,
-    pub p50_ns: Option<u64>,
+    count: u64,
+    total_ns: u64,
+    max_ns: u64,
+    p50_ns: Option<u64>,
     p99_ns: Option<u64>,
     others: Vec<OtherJson>,
     /// False for a producer that is simply ahead of its reader.
-    pub alarm: bool,
-    pub headline: String,
-    pub details: Vec<String>,
-    pub advice: &'static str,
+    alarm: bool,
+    headline: String,
+    details: Vec<String>,
+    advice: Option<&'static str>,
     frames: Vec<String>,
     lines: Vec<Option<String>>,
 }
 
-impl From<&Finding> for WaitJson {
-    fn from(found: &Finding) -> WaitJson {
+impl From<&WaitEvidence> for WaitJson {
+    fn from(found: &WaitEvidence) -> WaitJson {
+        let wording = words::of_waits(found);
         let percentiles = found.lengths.percentiles();
         WaitJson {
             id: found.id(),
             place: (&found.at.place).into(),
-            finding: found.finding.key(),
+            finding: found.trouble.key(),
             kind: found.at.kind.key(),
             count: found.count,
             total_ns: found.total_ns,
@@ -97,14 +99,14 @@ impl From<&Finding> for WaitJson {
             p50_ns: percentiles.map(|all| all.p50),
             p99_ns: percentiles.map(|all| all.p99),
             others: found
-                .others
+                .involved
                 .iter()
-                .map(|other| OtherJson { role: other.role.key(), place: (&other.place).into() })
+                .map(|other| OtherJson { role: other.relation.role(), place: (&other.place).into() })
                 .collect(),
             alarm: found.is_alarm,
-            headline: found.headline.clone(),
-            details: found.details.clone(),
-            advice: found.advice,
+            headline: wording.headline,
+            details: wording.details,
+            advice: wording.advice,
             frames: output::frames(&found.at.stack),
             lines: output::lines(&found.at.stack),
         }

@@ -96,11 +96,9 @@ fn event_counts_equal_the_jdks() {
             rows.filter(is_event).map(|row| (row[0].into(), row[1].parse().unwrap())).collect();
         let (mut reader, mut ours) = (asprof_jfr::Reader::new(std::fs::File::open(&file).unwrap()), BTreeMap::new());
         while let Some(chunk) = reader.next_chunk().unwrap() {
-            chunk
-                .event_counts()
-                .unwrap()
-                .into_iter()
-                .for_each(|(name, count)| *ours.entry(name.to_string()).or_default() += count);
+            for (name, count) in chunk.event_counts().unwrap() {
+                *ours.entry(name.to_string()).or_default() += count;
+            }
         }
         assert!(!ours.is_empty());
         assert_eq!(ours, theirs, "{file}");

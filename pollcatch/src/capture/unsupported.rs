@@ -72,7 +72,7 @@ impl Guest {
 #[derive(Clone, Copy)]
 pub(crate) enum OwnStack {}
 
-pub(crate) enum Shape {}
+pub(crate) enum StackShape {}
 
 impl OwnStack {
     pub(crate) fn between(_: std::ops::Range<usize>) -> Option<OwnStack> {
@@ -83,7 +83,7 @@ impl OwnStack {
         match self {}
     }
 
-    pub(crate) fn has_shape(self, _: &Shape) -> bool {
+    pub(crate) fn has_shape(self, _: &StackShape) -> bool {
         match self {}
     }
 }
@@ -95,7 +95,7 @@ pub(crate) struct Walk {
 }
 
 impl Walk {
-    pub(crate) fn shape(&self) -> Shape {
+    pub(crate) fn shape(&self) -> StackShape {
         unreachable!("no walk is ever made")
     }
 }
@@ -111,11 +111,11 @@ impl Walker {
     }
 }
 
-pub(crate) struct Reader;
+pub(crate) struct ThreadReader;
 
-impl Reader {
-    pub(crate) fn new(_: usize) -> Reader {
-        Reader
+impl ThreadReader {
+    pub(crate) fn new(_: usize) -> ThreadReader {
+        ThreadReader
     }
 
     pub(crate) fn program(&mut self) -> Option<Arc<Module>> {
@@ -138,7 +138,7 @@ impl Reader {
         &mut self,
         _: &SampleBuffer,
         _: impl FnMut(&Hit) -> bool,
-        _: impl FnMut(Hit, Trace, &Reader),
+        _: impl FnMut(Hit, Trace, &ThreadReader),
     ) {
     }
 

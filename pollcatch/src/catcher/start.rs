@@ -2,16 +2,16 @@
 
 use super::builder::CatcherBuilder;
 use super::running::{Catcher, Handle, RUNNING, Threads, stop_at_exit};
-use crate::capture::{Reader, SampleBuffer};
+use crate::capture::{SampleBuffer, ThreadReader};
 use crate::clock::{self, Rate};
 use crate::environment::switch;
 use crate::export::sink::files::{Files, OnFile};
 use crate::export::sink::live::Live;
-use crate::export::sink::recording::Writer;
+use crate::export::sink::recording::RecordingWriter;
 use crate::export::sink::{Counting, Sink};
 use crate::export::{Dispatcher, Inlet, Quota};
 use crate::hot_path::{SETTINGS, SHARED_EVENTS, polls};
-use crate::snapshots::{SnapshotScheduler, WaitTotals};
+use crate::snapshots::{ProfileReader, SnapshotScheduler, WaitTotals};
 use crate::state::{Run, SHORTEST_WAIT, SharedCounters, threads};
 use crate::sync::lock;
 use crate::watchdog::{Outlet, Watchdog};
@@ -99,7 +99,7 @@ impl CatcherBuilder {
         let (outlet, inlet) = links();
         // If a later step fails, the outlet is dropped, and that ends these threads.
         let Exporting { path, dispatcher, writer, others } =
-            self.start_export(&handle, profiler, inlet, Arc::clone(&outlet.wait_totals))?;
+            self.start_export(&handle, profiler, inlet, Arc::clone(&outlet.wait_totals), ProfileReader::new())?;
         begin_timing(&handle.run);
         let watchdog = spawn_watchdog(&handle, outlet).inspect_err(|_| handle.end_timing())?;
         publish(&handle, &mut running);
@@ -151,9 +151,10 @@ impl CatcherBuilder {
         profiler: Profiler,
         inlet: Inlet,
         wait_totals: Arc<Mutex<WaitTotals>>,
+        profile: ProfileReader,
     ) -> Result<Exporting, Error> {
         let Handle { run, counters, .. } = handle;
-        let (mut reader, quota) = (Reader::new(0), Quota::find());
+        let (mut reader, quota) = (ThreadReader::new(0), Quota::find());
         if !reader.can_see_blocked() {
             run.gaps.add(Gap::Blocked);
         }
@@ -170,8 +171,14 @@ impl CatcherBuilder {
 
         // From here on, a failure drops the writer or its channel, and either stops the recording.
         let is_writing = handle.is_writing.clone();
-        let mut writer =
-            Writer::start(Arc::clone(run), counters.clone(), is_writing, profiler, self.config(), process.clone())?;
+        let mut writer = RecordingWriter::start(
+            Arc::clone(run),
+            counters.clone(),
+            is_writing,
+            profiler,
+            self.config(),
+            process.clone(),
+        )?;
         let (path, mut others) = (writer.path(), Vec::new());
         let mut sinks = self.start_live_sinks(counters, &mut writer, &mut others)?;
         self.start_file_sinks(handle, &process, &mut writer, &mut others)?;
@@ -180,7 +187,7 @@ impl CatcherBuilder {
 
         let mut snapshots = None;
         if self.takes_snapshots && run.no_awaits.is_none() {
-            snapshots = Some(SnapshotScheduler::new(Arc::clone(run), wait_totals, handle.end_of_main.clone()));
+            snapshots = Some(SnapshotScheduler::new(Arc::clone(run), wait_totals, handle.end_of_main.clone(), profile));
         }
         let (run, counters) = (Arc::clone(run), counters.clone());
         let dispatch = move || Dispatcher::new(run, counters, sinks, quota, snapshots).run(&inlet);
@@ -191,7 +198,7 @@ impl CatcherBuilder {
     fn start_live_sinks(
         &mut self,
         counters: &SharedCounters,
-        writer: &mut Writer,
+        writer: &mut RecordingWriter,
         threads: &mut Vec<JoinHandle<()>>,
     ) -> Result<Vec<Box<dyn Sink>>, Error> {
         let mut sinks = std::mem::take(&mut self.sinks);
@@ -218,7 +225,7 @@ impl CatcherBuilder {
         &mut self,
         handle: &Handle,
         #[cfg_attr(not(feature = "upload"), allow(unused_variables))] process: &ProcessV1,
-        writer: &mut Writer,
+        writer: &mut RecordingWriter,
         threads: &mut Vec<JoinHandle<()>>,
     ) -> Result<(), Error> {
         let mut on_file: Vec<OnFile> = Vec::new();
@@ -261,7 +268,7 @@ pub(crate) fn start_in_background(
     mut builder: CatcherBuilder,
     done: impl FnOnce(Result<(), Error>) + Send + 'static,
 ) -> Result<(), Error> {
-    let handle = builder.new_handle();
+    let (handle, profile) = (builder.new_handle(), ProfileReader::new());
     begin_timing(&handle.run);
     let its = handle.clone();
     let start = move || {
@@ -269,7 +276,7 @@ pub(crate) fn start_in_background(
         let wait_totals = Arc::clone(&outlet.wait_totals);
         let started = spawn_watchdog(&its, outlet)
             .and_then(|_| Profiler::load())
-            .and_then(|profiler| builder.start_export(&its, profiler, inlet, wait_totals));
+            .and_then(|profiler| builder.start_export(&its, profiler, inlet, wait_totals, profile));
         match &started {
             Ok(_) => publish(&its, &mut lock(&RUNNING)),
             Err(_) => its.end_timing(),

@@ -12,7 +12,7 @@ use crate::patch::Unreached;
 use crate::snapshots::{SnapshotScheduler, Urgency};
 use crate::state::{HAS_OFFICIAL_HOOKS, Run, SharedCounters};
 use crate::warn::warn;
-use crate::watchdog::{Caught, CaughtPoll, Charges, Division, Entry, SuspectedHolder, WatchdogMessage};
+use crate::watchdog::{Caught, CaughtPoll, Charges, Division, SampleEntry, SuspectedHolder, WatchdogMessage};
 use asprof_jfr::ThreadState;
 use pollcatch_analysis::causes::Places;
 use pollcatch_analysis::text::printable;
@@ -58,10 +58,12 @@ pub(crate) struct Dispatcher {
 
 fn activity(division: Division, threshold: Ticks) -> Activity {
     let own = division.blocked + division.cpu;
-    match () {
-        () if division.starved > own && own < threshold => Activity::Descheduled,
-        () if division.blocked > division.cpu => Activity::Blocked,
-        () => Activity::OnCpu,
+    if division.starved > own && own < threshold {
+        Activity::Descheduled
+    } else if division.blocked > division.cpu {
+        Activity::Blocked
+    } else {
+        Activity::OnCpu
     }
 }
 
@@ -98,7 +100,7 @@ impl Dispatcher {
     /// Runs until the watchdog hangs up.
     pub(crate) fn run(mut self, inlet: &Inlet) {
         if let Some(reason) = self.run.no_vtables {
-            warn(format_args!("{}", Coverage::explain_no_tables(reason, cfg!(tokio_unstable))));
+            warn(format_args!("{}", Coverage::explain_no_vtables(reason, cfg!(tokio_unstable))));
         }
         let started = Instant::now();
         let (mut next_review, mut next_rest) = (started + FIRST_REVIEW, started + NAMER_REST);
@@ -155,10 +157,14 @@ impl Dispatcher {
         let news = self.waits.add(&snapshot, self.run.threshold());
         self.counters.lock().stuck_tasks = self.waits.stuck_tasks();
         self.counters.lock().wait_findings += news.len() as u64;
+        let outliers = self.waits.outliers(self.run.threshold());
         for sink in &mut self.sinks {
             sink.snapshot(&snapshot, urgency, &self.waits);
             for finding in &news {
                 sink.wait(finding);
+            }
+            for outlier in &outliers {
+                sink.slow_request(outlier);
             }
         }
     }
@@ -253,7 +259,7 @@ impl Dispatcher {
 
     fn describe(&mut self, caught: &Caught, start_unix_ns: i64, age: Duration) -> Poll {
         let (rate, mut division) = (Rate::get(), caught.division.unwrap_or_default());
-        let sample = |entry: &Entry| PollSample {
+        let sample = |entry: &SampleEntry| PollSample {
             unix_ns: start_unix_ns.saturating_add_unsigned(rate.nanos(entry.at - caught.start)),
             count: entry.count,
             state: Some(if entry.wait.is_some() { ThreadState::Sleeping } else { ThreadState::Running }),
@@ -277,10 +283,12 @@ impl Dispatcher {
         let measured = caught.division.map(|_| division);
         let (threshold, starved) = (self.run.threshold(), rate.duration(division.starved));
         let is_throttled = |quota: &mut Quota| starved > threshold / 2 && quota.throttled_within(age) >= starved / 2;
-        let shortage = match () {
-            () if self.quota.as_mut().is_some_and(is_throttled) => Shortage::Throttled,
-            () if division.paused > division.starved / 2 => Shortage::Paused,
-            () => Shortage::Cores,
+        let shortage = if self.quota.as_mut().is_some_and(is_throttled) {
+            Shortage::Throttled
+        } else if division.paused > division.starved / 2 {
+            Shortage::Paused
+        } else {
+            Shortage::Cores
         };
         let text = |text: String| (!text.is_empty()).then(|| text.into());
         Poll {

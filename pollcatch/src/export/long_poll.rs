@@ -1,7 +1,7 @@
 //! A long poll, as a live report shows it.
 
 use crate::clock::Ticks;
-use pollcatch_analysis::causes::{Key, Places};
+use pollcatch_analysis::causes::{CauseKey, Places};
 use pollcatch_analysis::text::{Nanos, counted, printable};
 use pollcatch_analysis::{Blame, PollExt, Tally, Verdict, frames};
 use pollcatch_format::{Activity, Holder, Poll, Source, Wait};
@@ -27,7 +27,7 @@ pub struct LongPoll {
     pub(crate) period: Range<Ticks>,
     pub(crate) verdict: Verdict,
     /// Its heaviest place, and there its heaviest stack with the culprit's index, and its longest wait.
-    pub(crate) key: Key,
+    pub(crate) key: CauseKey,
     stack: Option<(Stack, Option<usize>)>,
     wait: Option<Wait>,
 }
@@ -39,7 +39,7 @@ impl LongPoll {
             poll: Arc::clone(&poll),
             period,
             verdict: Verdict::Short,
-            key: Key::default(),
+            key: CauseKey::default(),
             stack: None,
             wait: None,
         };
@@ -214,6 +214,9 @@ impl fmt::Display for LongPoll {
         );
         lines.extend(pollcatch_analysis::text::explain_driver(self.poll.driver_unpolled_ns));
         lines.extend((!self.poll.spans.is_empty()).then(|| format!("during {}", self.spans().join(", in "))));
-        lines.iter().try_for_each(|line| write!(f, "\n    {}", printable(line)))
+        for line in lines.iter() {
+            write!(f, "\n    {}", printable(line))?;
+        }
+        Ok(())
     }
 }

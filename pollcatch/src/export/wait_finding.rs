@@ -1,18 +1,19 @@
 //! A finding among the waits, as a live report shows it.
 
+use pollcatch_analysis::findings::words;
 use pollcatch_analysis::text::printable;
-use pollcatch_analysis::waits::Finding;
+use pollcatch_analysis::waits::WaitEvidence;
 use std::fmt;
 use std::time::Duration;
 
 /// Tasks that are stuck, that queue, that wait for the blocking pool, or that leak. It displays as the report does.
 #[derive(Clone, Debug)]
-pub struct WaitFinding(pub(crate) Finding);
+pub struct WaitFinding(pub(crate) WaitEvidence);
 
 impl WaitFinding {
     /// `stuck`, `queue`, `pool` or `leak`.
     pub fn finding(&self) -> &'static str {
-        self.0.finding.key()
+        self.0.trouble.key()
     }
 
     /// What the tasks wait for, such as `lock`, `permit`, `room` or `blocking`.
@@ -53,8 +54,11 @@ impl WaitFinding {
 
 impl fmt::Display for WaitFinding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&printable(&self.0.headline))?;
-        self.0.details.iter().try_for_each(|detail| write!(f, "\n    {}", printable(detail)))?;
-        write!(f, "\n    fix: {}", self.0.advice)
+        let wording = words::of_waits(&self.0);
+        f.write_str(&printable(&wording.headline))?;
+        for detail in &wording.details {
+            write!(f, "\n    {}", printable(detail))?;
+        }
+        wording.advice.map_or(Ok(()), |advice| write!(f, "\n    fix: {advice}"))
     }
 }

@@ -1,7 +1,7 @@
 //! The waits and the delays that have ended, on their way from a polling thread to the watchdog.
 
 use super::limits::reached;
-use super::records::Key;
+use super::records::TaskKey;
 use super::settings::SETTINGS;
 use super::sites::Site;
 use crate::clock::Ticks;
@@ -25,13 +25,12 @@ pub(crate) struct Delay {
     pub(crate) period: Range<Ticks>,
     /// The await that it was woken from.
     pub(crate) site: Site,
-    pub(crate) label: u16,
     pub(crate) runtime: u32,
     /// How many tasks it stands for.
     pub(crate) tasks: u32,
 }
 
-/// A wait that has ended, and is not known to be idle.
+/// A wait that has ended, with who ended it. Of those that are idle, only a sample come this way.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct EndedWait {
     pub(crate) period: Range<Ticks>,
@@ -42,8 +41,10 @@ pub(crate) struct EndedWait {
     /// The code that woke it, and the await that that task had come from.
     pub(crate) releaser: Site,
     pub(crate) held_over: Site,
+    /// Whether that task spent most of the wait in one poll.
+    pub(crate) was_running: bool,
     /// The task, if it was woken and not cancelled.
-    pub(crate) taker: Option<Key>,
+    pub(crate) taker: Option<TaskKey>,
 }
 
 #[derive(Clone, Debug)]
@@ -80,6 +81,13 @@ impl EventQueue {
             reached(Limit::Events);
         } else if queue.len() == QUEUE_LEN / 4 {
             SETTINGS.wake();
+        }
+    }
+
+    /// For an event that is only a sample, and must crowd out no other.
+    pub(super) fn push_if_roomy(&self, event: Event) {
+        if self.prepare().len() < FIRST_QUEUE_LEN / 2 {
+            self.push(event);
         }
     }
 

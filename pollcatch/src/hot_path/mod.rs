@@ -9,11 +9,14 @@ pub(crate) mod awaits;
 mod events;
 mod limits;
 pub(crate) mod polls;
+pub(crate) mod profile;
 pub(crate) mod records;
+pub(crate) mod requests;
 mod settings;
 pub(crate) mod sites;
 mod slot;
 pub(crate) mod slots;
+pub(crate) mod spans;
 
 pub(crate) use events::{Delay, EndedWait, Event, SHARED_EVENTS};
 pub(crate) use limits::{reached, take_limits};

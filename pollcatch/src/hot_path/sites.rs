@@ -3,18 +3,19 @@
 //! A stack is unwound once. From then on it is known by its shape: the return addresses, compared where they lie.
 
 use super::limits::reached;
-use crate::capture::{OwnStack, Shape, Walker};
+use crate::capture::{OwnStack, StackShape, Walker};
 use crate::os::SharedRef;
+use pollcatch_analysis::waits::{Awaited, Parent};
 use pollcatch_format::{Joins, Limit};
 use pollcatch_stacks::Stack;
 use pollcatch_tokio_abi::names::Cloner;
 use std::ops::Range;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU8, AtomicUsize};
+use std::sync::atomic::{AtomicU16, AtomicUsize};
 
 pub(super) const SITE_BITS: u32 = 14;
-const MAX_SITES: usize = 1 << SITE_BITS;
+pub(super) const MAX_SITES: usize = 1 << SITE_BITS;
 const BUCKET_BITS: u32 = 12;
 /// The most shapes that are compared for one clone. A stack that is not among them is unwound each time.
 const MAX_SHAPES_IN_BUCKET: usize = 24;
@@ -28,15 +29,24 @@ const MIN_RECURSION: usize = 3;
 /// Recursion through many lines has many folded stacks too. Past this many, each keeps only its innermost round.
 const MAX_RECURSIVE_SITES: usize = MAX_SITES / 8;
 
-/// The bits of what is known of a site. It is idle once its names have shown that it waits for no lock, permit or room.
-const IDLE: u8 = 1;
-const JOINS_TASK: u8 = 2;
-const JOINS_JOB: u8 = 4;
-const KEEPER: u8 = 8;
-const SEMAPHORE: u8 = 16;
-const YIELD: u8 = 32;
+/// Past this many sites, a new one gets no label, so that labels cannot crowd out stacks.
+const MAX_LABELLED_SITES: usize = MAX_SITES * 3 / 4;
 
-/// The number of a stack. 0 stands for a stack that could not be had.
+/// The bits of what is known of a site. It is idle once its names have shown that it waits for no lock, permit or room.
+const IDLE: u16 = 1;
+const JOINS_TASK: u16 = 2;
+const JOINS_JOB: u16 = 4;
+const KEEPER: u16 = 8;
+const SEMAPHORE: u16 = 16;
+const YIELD: u16 = 32;
+/// It is an await of a child, or the await of a parent for its children.
+const CHILD: u16 = 64;
+const PARENT: u16 = 128;
+/// Its names have shown that it is, or is not, the timer of a `timeout`.
+const DEADLINE: u16 = 256;
+const NO_DEADLINE: u16 = 512;
+
+/// The number of a stack under one label. 0 stands for a stack that could not be had.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct Site(pub(crate) u16);
 
@@ -58,10 +68,11 @@ struct Node<T: 'static> {
 
 type Buckets<T> = [SharedRef<Node<T>>; 1 << BUCKET_BITS];
 
-static SHAPES: Buckets<(Shape, Site)> = [const { SharedRef::new() }; 1 << BUCKET_BITS];
+static SHAPES: Buckets<(StackShape, u16, Site)> = [const { SharedRef::new() }; 1 << BUCKET_BITS];
 static STACKS: Buckets<SiteStack> = [const { SharedRef::new() }; 1 << BUCKET_BITS];
 static BY_NUMBER: [SharedRef<SiteStack>; MAX_SITES] = [const { SharedRef::new() }; MAX_SITES];
-static FLAGS: [AtomicU8; MAX_SITES] = [const { AtomicU8::new(0) }; MAX_SITES];
+static FLAGS: [AtomicU16; MAX_SITES] = [const { AtomicU16::new(0) }; MAX_SITES];
+static LABELS: [AtomicU16; MAX_SITES] = [const { AtomicU16::new(0) }; MAX_SITES];
 static SITE_COUNT: AtomicUsize = AtomicUsize::new(0);
 static SHAPE_COUNT: AtomicUsize = AtomicUsize::new(0);
 static RECURSIVE_COUNT: AtomicUsize = AtomicUsize::new(0);
@@ -112,7 +123,7 @@ fn fold(calls: &mut Vec<u64>, scratch: &mut Vec<(u64, usize)>, only_innermost: b
 }
 
 /// The flag for the function that cloned the waker. `calls` begins in the caller of the vtable's function.
-fn cloner_flag(calls: &[u64]) -> u8 {
+fn cloner_flag(calls: &[u64]) -> u16 {
     let cloners = CLONERS.get().map_or(&[][..], Vec::as_slice);
     for call in calls {
         let before = &cloners[..cloners.partition_point(|(addresses, _)| addresses.start <= *call)];
@@ -132,32 +143,37 @@ impl Site {
 
     /// Of the calling thread's stack between these addresses. `family` only spreads tasks' stacks over the buckets.
     #[inline(always)]
-    pub(super) fn of(addresses: Range<usize>, family: u64, walker: &Walker) -> Site {
+    pub(super) fn of(addresses: Range<usize>, family: u64, label: u16, walker: &Walker) -> Site {
         let Some(stack) = OwnStack::between(addresses) else { return Site::NONE };
-        let shapes = bucket(&SHAPES, family ^ (stack.depth() as u64) << 24);
+        let shapes = bucket(&SHAPES, family ^ (stack.depth() as u64) << 24 ^ u64::from(label) << 48);
         let mut link = shapes;
-        while let Some(Node { value: (shape, site), next }) = link.get() {
-            if stack.has_shape(shape) {
+        while let Some(Node { value: (shape, its_label, site), next }) = link.get() {
+            if *its_label == label && stack.has_shape(shape) {
                 return *site;
             }
             link = next;
         }
-        Site::unwind(stack, shapes, walker)
+        Site::unwind(stack, label, shapes, walker)
     }
 
     #[cold]
     #[inline(never)]
-    fn unwind(stack: OwnStack, shapes: &'static SharedRef<Node<(Shape, Site)>>, walker: &Walker) -> Site {
+    fn unwind(
+        stack: OwnStack,
+        label: u16,
+        shapes: &'static SharedRef<Node<(StackShape, u16, Site)>>,
+        walker: &Walker,
+    ) -> Site {
         let site = walker.walk(stack, |walk| {
             let flag = cloner_flag(&walk.calls);
             let is_crowded = RECURSIVE_COUNT.load(Relaxed) >= MAX_RECURSIVE_SITES;
             let len = walk.calls.len();
             let is_recursive = fold(&mut walk.calls, &mut walk.scratch, is_crowded);
-            let site = Site::numbered(&walk.calls, walk.is_whole && !is_recursive, flag, is_recursive);
+            let site = Site::numbered(&walk.calls, label, walk.is_whole && !is_recursive, flag, is_recursive);
             let room = if is_recursive { MAX_RECURSIVE_SHAPES_IN_BUCKET } else { MAX_SHAPES_IN_BUCKET };
             if len <= MAX_SHAPE_LEN && values(shapes).count() < room && SHAPE_COUNT.load(Relaxed) < MAX_SHAPES {
                 SHAPE_COUNT.fetch_add(1, Relaxed);
-                push(shapes, (walk.shape(), site));
+                push(shapes, (walk.shape(), label, site));
             }
             site
         });
@@ -165,13 +181,19 @@ impl Site {
     }
 
     /// Two threads may number one stack at once, which only gives it two numbers.
-    fn numbered(calls: &[u64], is_whole: bool, flag: u8, is_recursive: bool) -> Site {
-        let stacks =
-            bucket(&STACKS, calls.iter().fold(0, |hash, call| crate::hash::spread(hash ^ call).rotate_left(29)));
-        if let Some(known) = values(stacks).find(|known| *known.calls == *calls) {
+    fn numbered(calls: &[u64], label: u16, is_whole: bool, flag: u16, is_recursive: bool) -> Site {
+        let stacks = bucket(
+            &STACKS,
+            calls.iter().fold(label.into(), |hash, call| crate::hash::spread(hash ^ call).rotate_left(29)),
+        );
+        if let Some(known) = values(stacks).find(|known| *known.calls == *calls && known.site.label() == label) {
             // Folding can give one stack to two cloners. A tag is safe only if it is safe for this one.
             let cloner = known.site.flags().load(Relaxed) & (KEEPER | SEMAPHORE | YIELD);
             return if cloner == flag & !IDLE { known.site } else { Site::NONE };
+        }
+        if label != 0 && SITE_COUNT.load(Relaxed) >= MAX_LABELLED_SITES {
+            reached(Limit::Stacks);
+            return Site::numbered(calls, 0, is_whole, flag, is_recursive);
         }
         let Ok(last) = SITE_COUNT.fetch_update(Relaxed, Relaxed, |last| (last + 1 < MAX_SITES).then_some(last + 1))
         else {
@@ -181,6 +203,7 @@ impl Site {
         RECURSIVE_COUNT.fetch_add(is_recursive.into(), Relaxed);
         let site = Site(last as u16 + 1);
         site.set(flag);
+        LABELS[last + 1].store(label, Relaxed);
         let known = push(stacks, SiteStack { site, calls: calls.into(), is_whole, named: OnceLock::new() });
         BY_NUMBER[last + 1].set(Some(known));
         site
@@ -196,19 +219,58 @@ impl Site {
     }
 
     #[inline(always)]
-    fn flags(self) -> &'static AtomicU8 {
+    fn flags(self) -> &'static AtomicU16 {
         &FLAGS[usize::from(self.0) % MAX_SITES]
     }
 
     #[inline(always)]
-    fn set(self, flag: u8) {
+    fn set(self, flag: u16) {
         if self != Site::NONE && self.flags().load(Relaxed) & flag != flag {
             self.flags().fetch_or(flag, Relaxed);
         }
     }
 
-    pub(crate) fn set_idle(self) {
-        self.set(IDLE);
+    #[inline(always)]
+    fn has(self, flag: u16) -> bool {
+        self.flags().load(Relaxed) & flag != 0
+    }
+
+    /// Notes what its names show.
+    pub(crate) fn classify(self, awaited: &Awaited) {
+        if !awaited.kind.is_contended() {
+            self.set(IDLE);
+        }
+        if awaited.parent == Some(Parent::Watchable) {
+            self.set(PARENT);
+        }
+        self.set(if awaited.is_deadline { DEADLINE } else { NO_DEADLINE });
+    }
+
+    /// The number of its label, or 0.
+    #[inline(always)]
+    pub(crate) fn label(self) -> u16 {
+        LABELS[usize::from(self.0) % MAX_SITES].load(Relaxed)
+    }
+
+    #[inline(always)]
+    pub(super) fn set_child(self) {
+        self.set(CHILD);
+    }
+
+    #[inline(always)]
+    pub(super) fn is_child(self) -> bool {
+        self.has(CHILD)
+    }
+
+    #[inline(always)]
+    pub(super) fn is_parent(self) -> bool {
+        self.has(PARENT)
+    }
+
+    /// Whether it is the timer of a `timeout`. `None` until it has been named.
+    #[inline(always)]
+    pub(super) fn is_deadline(self) -> Option<bool> {
+        self.has(DEADLINE | NO_DEADLINE).then(|| self.has(DEADLINE))
     }
 
     #[inline(always)]
@@ -216,10 +278,10 @@ impl Site {
         self.set(IDLE | if is_job { JOINS_JOB } else { JOINS_TASK });
     }
 
-    /// Whether the length of its waits is of no interest.
+    /// Whether it is known to wait for no lock, permit or room.
     #[inline(always)]
     pub(crate) fn is_idle(self) -> bool {
-        self.flags().load(Relaxed) & IDLE != 0
+        self.has(IDLE)
     }
 
     /// What the function that clones the waker here is, if it is one of Tokio's that we know.

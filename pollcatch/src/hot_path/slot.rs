@@ -1,6 +1,7 @@
 //! What one thread shares with the watchdog.
 
 use super::events::EventQueue;
+use super::profile::ProfileTable;
 use super::records::Spares;
 use crate::capture::{SampleBuffer, Timer, Walker};
 use crate::clock::{Rate, SharedTicks, Ticks};
@@ -82,7 +83,7 @@ pub(crate) struct Facts {
 
 /// The thread that has a slot, or had it last.
 #[derive(Default)]
-pub(crate) struct Owner {
+pub(crate) struct SlotOwner {
     pub(crate) thread: Thread,
     pub(crate) is_alive: bool,
     /// Whether it has polled. A thread that only runs blocking jobs has not.
@@ -126,10 +127,11 @@ pub(crate) struct Slot {
     pub(crate) thread_id: AtomicU32,
     pub(crate) spares: Spares,
     pub(crate) events: EventQueue,
+    pub(crate) profile: ProfileTable,
     pub(super) walker: Walker,
     pub(crate) buffer: SampleBuffer,
     /// Locked by the thread only when it takes the slot, at its first poll, and when it exits.
-    pub(crate) owner: Mutex<Owner>,
+    pub(crate) owner: Mutex<SlotOwner>,
 }
 
 impl Slot {

@@ -1,10 +1,12 @@
 //! All slots. They are reused and never freed, so there are as many as threads have ever polled or run jobs at once.
 
+use super::profile::{ProfileTable, SHARED_PROFILE};
 use super::settings::SETTINGS;
-use super::slot::{Owner, Runtime, Slot};
+use super::slot::{Runtime, Slot, SlotOwner};
 use crate::os::Thread;
 use crate::sync::lock;
 use pollcatch_format::PollCounts;
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
@@ -38,6 +40,20 @@ static SLOTS: Mutex<Slots> =
 /// Whether a thread could get no timer.
 pub(crate) static TIMER_REFUSED: AtomicBool = AtomicBool::new(false);
 
+thread_local!(pub(super) static OWN_SLOT: Cell<Option<&'static Slot>> = const { Cell::new(None) });
+
+/// The calling thread's slot, if it has one.
+#[inline]
+pub(crate) fn own() -> Option<&'static Slot> {
+    OWN_SLOT.try_with(Cell::get).ok()?
+}
+
+/// The table that the calling thread adds to.
+#[inline]
+pub(crate) fn own_profile() -> &'static ProfileTable {
+    own().map_or(&SHARED_PROFILE, |slot| &slot.profile)
+}
+
 impl Slot {
     /// Gives the calling thread a slot.
     pub(super) fn take() -> &'static Slot {
@@ -48,7 +64,7 @@ impl Slot {
             slots.all.push(slot);
             slot
         });
-        *lock(&slot.owner) = Owner { thread, is_alive: true, ..Owner::default() };
+        *lock(&slot.owner) = SlotOwner { thread, is_alive: true, ..SlotOwner::default() };
         slot.thread_id.store(thread.id, Relaxed);
         slot
     }

@@ -21,7 +21,7 @@ pub use perf::{PerfCount, PerfEvent, PerfProbe, PerfUnavailable};
 #[doc(inline)]
 pub use pollcatch_format::Outcome;
 pub use probe::Probe;
-pub use profile::{OnReport, Profile, Report};
+pub use profile::{AwaitSummary, OnReport, Profile, Report};
 
 pub(crate) use meter::sample_waker;
 use meter::{Meter, Times};

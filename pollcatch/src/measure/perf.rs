@@ -114,7 +114,9 @@ impl Probe for PerfProbe {
     }
 
     fn record(PerfCount { event, count }: &PerfCount, add: &mut dyn FnMut(&'static str, u64)) {
-        count.iter().for_each(|&count| add(event.name(), count));
+        for &count in count.iter() {
+            add(event.name(), count);
+        }
     }
 }
 

@@ -2,11 +2,18 @@
 
 use super::meter::{Meter, Times};
 use super::{Full, Level, Outcome, Probe};
-use crate::clock;
+use crate::clock::{self, Rate, Ticks};
+use crate::hot_path::awaits::{AwaitTime, Stopwatch};
+use crate::hot_path::profile::Subject;
+use crate::hot_path::{SETTINGS, slots};
+use crate::labels::{self, Label};
+use crate::namer::Namer;
+use crate::snapshots::named_awaits;
 use crate::warn::{shielded, warn_once};
 use asprof::{ErrorKind, Event};
-use pollcatch_analysis::text::{Nanos, printable};
-use pollcatch_format::{FuturePollV1, FutureV1};
+use pollcatch_analysis::text::{Nanos, counted, printable};
+use pollcatch_analysis::waits::Place;
+use pollcatch_format::{FuturePollV1, FutureV1, RequestAwait};
 use std::fmt;
 use std::pin::Pin;
 use std::sync::atomic::AtomicU64;
@@ -25,6 +32,7 @@ pub struct Report<T = ()> {
     cpu_ns: Option<u64>,
     scheduled_ns: Option<u64>,
     probes: T,
+    stopwatch: Stopwatch,
 }
 
 impl<T> Report<T> {
@@ -78,6 +86,22 @@ impl<T> Report<T> {
         self.cpu().map(|cpu| self.busy().saturating_sub(cpu))
     }
 
+    /// The lines that it waited at, the longest first. There are none unless a [`Catcher`](crate::Catcher) runs.
+    ///
+    /// It blocks while it looks up a line that is new. The `Catcher` looks up each within a second of its first wait.
+    pub fn awaits(&self) -> Vec<AwaitSummary> {
+        let has_lines = crate::environment::switch("POLLCATCH_LINES", true);
+        let is_named = |at: AwaitTime| at.site.stack().is_none_or(|known| known.named.get().is_some());
+        let mut namer = if self.stopwatch.awaits().all(is_named) { Namer::default() } else { Namer::new(has_lines) };
+        let awaits = named_awaits(&self.stopwatch, &mut namer);
+        let summary = |at: &RequestAwait| AwaitSummary {
+            place: Place::of(&at.stack, &[]).0,
+            count: at.count,
+            total_ns: at.total_ns,
+        };
+        awaits.iter().filter(|at| !at.stack.is_empty()).map(summary).collect()
+    }
+
     /// What its probe gave.
     pub fn probes(&self) -> &T {
         &self.probes
@@ -102,6 +126,53 @@ impl<T> Report<T> {
     }
 }
 
+/// The waits of a profiled future at one line. It displays as one line.
+#[derive(Clone, Debug)]
+pub struct AwaitSummary {
+    place: Place,
+    count: u64,
+    total_ns: u64,
+}
+
+impl AwaitSummary {
+    /// The innermost function of the program's own.
+    pub fn function(&self) -> &str {
+        &self.place.function
+    }
+
+    /// The source file of [`function`](Self::function).
+    pub fn file(&self) -> Option<&str> {
+        self.place.file.as_deref()
+    }
+
+    /// The line in [`file`](Self::file).
+    pub fn line(&self) -> Option<u32> {
+        self.place.line
+    }
+
+    /// How many waits there were.
+    pub fn count(&self) -> u64 {
+        self.count
+    }
+
+    /// The sum of their lengths.
+    pub fn total(&self) -> Duration {
+        Duration::from_nanos(self.total_ns)
+    }
+}
+
+impl fmt::Display for AwaitSummary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{} in {} at {}",
+            Nanos(self.total_ns),
+            counted(self.count, "wait"),
+            printable(&self.place.to_string())
+        )
+    }
+}
+
 impl<T> fmt::Display for Report<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Times { polls, busy, idle, longest, .. } = self.times;
@@ -113,9 +184,19 @@ impl<T> fmt::Display for Report<T> {
             ("scheduled", self.scheduled_ns),
             ("longest poll", Some(longest)),
         ];
-        times
-            .into_iter()
-            .try_for_each(|(name, nanos)| nanos.map_or(Ok(()), |nanos| write!(f, ", {name} {}", Nanos(nanos))))
+        for (name, nanos) in times {
+            if let Some(nanos) = nanos {
+                write!(f, ", {name} {}", Nanos(nanos))?;
+            }
+        }
+        // This can run on a worker, so it looks up no line.
+        if let Some(longest) = self.stopwatch.awaits().max_by_key(|at| at.time)
+            && let Some(stack) = longest.site.stack().and_then(|known| known.named.get())
+        {
+            let (place, total_ns) = (Place::of(stack, &[]).0, Rate::get().nanos(longest.time));
+            write!(f, "; {}", AwaitSummary { place, count: longest.count.into(), total_ns })?;
+        }
+        Ok(())
     }
 }
 
@@ -139,17 +220,26 @@ struct Reporting<L: Level, P: Probe, C: OnReport<P>> {
     callback: Option<C>,
     /// If this is still set on drop, a poll panicked.
     polling: bool,
+    stopwatch: Stopwatch,
 }
 
 impl<L: Level, P: Probe, C: OnReport<P>> Reporting<L, P, C> {
     fn new(label: &'static str, probe: Option<P>, callback: Option<C>) -> Self {
-        Reporting { label, meter: Meter::new(probe), callback, polling: false }
+        Reporting { label, meter: Meter::new(probe), callback, polling: false, stopwatch: Stopwatch::default() }
     }
 
     fn report(&mut self, outcome: Outcome) {
         let Some((times, probes)) = self.meter.finish(outcome) else { return };
         let (cpu_ns, scheduled_ns) = (L::CPU.then_some(times.cpu), L::WAKES.then_some(times.scheduled));
-        let report = Report { label: self.label, outcome, times, cpu_ns, scheduled_ns, probes };
+        if outcome == Outcome::Cancelled && self.stopwatch.start != Ticks::ZERO {
+            self.stopwatch.resume();
+        }
+        for at in self.stopwatch.awaits() {
+            let subject = Subject::Profiled { site: at.site, label: labels::number(Label::new(self.label).published) };
+            slots::own_profile().add(subject, self.stopwatch.counted_to - at.time..self.stopwatch.counted_to, false);
+        }
+        let report =
+            Report { label: self.label, outcome, times, cpu_ns, scheduled_ns, probes, stopwatch: self.stopwatch };
         if asprof::is_loaded() {
             let mut values = Vec::new();
             P::record(&report.probes, &mut |name, value| values.push((name, value)));
@@ -238,12 +328,18 @@ impl<F: Future, L: Level, P: Probe, C: OnReport<P>> Future for Profile<F, L, P, 
         let reporting = this.reporting;
         let before = asprof::SampleMark::current();
         reporting.polling = true;
+        let is_watched = SETTINGS.is_watching_awaits();
+        if is_watched {
+            reporting.stopwatch.resume();
+        }
         let poll = reporting.meter.poll(this.future, context);
+        if is_watched {
+            reporting.stopwatch.pause();
+        }
         reporting.polling = false;
         let (start, end) = reporting.meter.last_poll;
         // A `Catcher`'s own samples do not move the mark, but it takes them only of polls that are long.
-        if before.is_some()
-            && (asprof::SampleMark::current() != before || end - start >= crate::hot_path::SETTINGS.threshold.get() / 2)
+        if before.is_some() && (asprof::SampleMark::current() != before || end - start >= SETTINGS.threshold.get() / 2)
         {
             emit(
                 &SAMPLED_POLL,

@@ -14,17 +14,20 @@ pub(crate) unsafe trait Zeroable: Sync + 'static {}
 unsafe impl Zeroable for AtomicU32 {}
 // SAFETY: null is a leaf that has not been mapped.
 unsafe impl Zeroable for Leaf {}
+// SAFETY: null is a value that has not been mapped.
+unsafe impl<T: Zeroable> Zeroable for Lazy<T> {}
 // SAFETY: an array has no bytes but its elements'.
 unsafe impl<T: Zeroable, const N: usize> Zeroable for [T; N] {}
 
-/// Maps a zeroed value and stores its address, unless another thread is quicker.
+/// Maps a zeroed value and stores its address, unless another thread is quicker. `None` if memory is short.
 #[cold]
-fn map<T: Zeroable>(pointer: &AtomicPtr<T>) {
-    let Some(pages) = map_zeros(size_of::<T>()) else { return };
+fn map<T: Zeroable>(pointer: &AtomicPtr<T>) -> Option<()> {
+    let pages = map_zeros(size_of::<T>())?;
     if pointer.compare_exchange(ptr::null_mut(), pages.as_ptr().cast(), AcqRel, Acquire).is_err() {
         // SAFETY: no other thread has seen these pages.
         unsafe { unmap(pages, size_of::<T>()) };
     }
+    Some(())
 }
 
 /// A zeroed value that is mapped at its first use, and never unmapped.
@@ -45,7 +48,7 @@ impl<T: Zeroable> Lazy<T> {
     #[inline(always)]
     pub(crate) fn get_or_map(&self) -> Option<&'static T> {
         if self.get().is_none() {
-            map(&self.0);
+            map(&self.0)?;
         }
         self.get()
     }
@@ -81,10 +84,13 @@ impl Leaf {
     }
 
     fn entries_or_map(&self) -> Option<&'static Entries> {
-        if self.entries().is_none() {
-            map(&self.0);
+        // A trim can take the entries away again between the two steps.
+        loop {
+            match self.entries() {
+                Some(entries) => return Some(entries),
+                None => map(&self.0)?,
+            }
         }
-        self.entries()
     }
 
     /// The pointer to these entries, without and with the bit.

@@ -1,7 +1,7 @@
 //! The names of `linux/`, for other targets. No `Catcher` can start there, so none is reached.
 
 use super::state::TaskState;
-use crate::hot_path::records::Key;
+use crate::hot_path::records::TaskKey;
 use std::task::Waker;
 
 pub(super) fn patch_task_vtables() -> Result<(), String> {
@@ -12,7 +12,7 @@ pub(super) fn patch_waker_vtables() -> Result<bool, String> {
     patch_task_vtables().map(|()| false)
 }
 
-pub(crate) fn hook_root(_: &Waker) -> Option<Key> {
+pub(crate) fn hook_root(_: &Waker) -> Option<TaskKey> {
     None
 }
 

@@ -87,7 +87,7 @@ impl Ending {
                 // Those waits did end, so they must not pass for a hang.
                 group.woken += std::mem::take(&mut group.count);
                 for branch in &mut group.branches {
-                    (branch.longest, branch.overdue, branch.overdue_time) = Default::default();
+                    (branch.longest, branch.total, branch.overdue, branch.overdue_time) = Default::default();
                 }
             }
         }

@@ -3,9 +3,10 @@
 use super::reader::{Group, RawSnapshot};
 use crate::clock::{self, Rate};
 use crate::namer::Namer;
-use crate::os;
 use crate::state::Run;
+use crate::{labels, os};
 use pollcatch_format::{Await, Joins, Parked, Snapshot};
+use std::sync::Arc;
 
 /// The parked tasks with their names, and nothing else of a snapshot.
 pub(crate) fn named(raw: &RawSnapshot, run: &Run, namer: &mut Namer) -> Snapshot {
@@ -17,9 +18,15 @@ pub(crate) fn named(raw: &RawSnapshot, run: &Run, namer: &mut Namer) -> Snapshot
         tasks: raw.tasks,
         sees_children: run.sees_children,
         sees_measured: run.sees_measured,
+        has_profile: true,
         parked,
         ..Snapshot::default()
     }
+}
+
+/// The text of the request's label with this number.
+pub(super) fn label(number: u16) -> Option<Arc<str>> {
+    labels::of_request(number).map(Into::into)
 }
 
 fn named_group(group: &Group, rate: Rate, namer: &mut Namer) -> Parked {
@@ -33,6 +40,8 @@ fn named_group(group: &Group, rate: Rate, namer: &mut Namer) -> Parked {
         awaits.push(Await {
             stack,
             joins,
+            label: label(branch.site.label()),
+            total_ns: rate.nanos(branch.total),
             is_certain: branch.is_certain,
             longest_ns: rate.nanos(branch.longest),
             overdue: branch.overdue,

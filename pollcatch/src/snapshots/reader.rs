@@ -2,7 +2,7 @@
 
 use crate::clock::{self, Rate, Ticks};
 use crate::hot_path::awaits::{OpenWait, open_waits};
-use crate::hot_path::records::{self, Key, Record, RecordFlag};
+use crate::hot_path::records::{self, Record, RecordFlag, TaskKey};
 use crate::hot_path::sites::Site;
 use crate::hot_path::{Delay, reached};
 use crate::os;
@@ -28,6 +28,7 @@ pub(crate) struct Branch {
     pub(crate) is_queued: bool,
     pub(crate) is_certain: bool,
     pub(crate) longest: Ticks,
+    pub(crate) total: Ticks,
     /// How many have waited for the time that makes a task stuck, and the sum of those waits.
     pub(crate) overdue: u64,
     pub(crate) overdue_time: Ticks,
@@ -59,7 +60,7 @@ pub(crate) struct RawSnapshot {
 }
 
 /// The status that a record alone shows, for what has no header or where the kernel will not read one for us.
-fn status_by_record(key: Key, record: &Record) -> TaskStatus {
+fn status_by_record(key: TaskKey, record: &Record) -> TaskStatus {
     if record.has(RecordFlag::Running) {
         TaskStatus::Running
     } else if record.woken_at.get() != Ticks::ZERO && !key.is_child() {
@@ -73,12 +74,12 @@ fn status_by_record(key: Key, record: &Record) -> TaskStatus {
 fn for_each_task(wanted: impl Fn(&Record) -> bool, mut visit: impl FnMut(&'static Record, TaskState)) {
     let mut all = records::all()
         .filter_map(|record| Some((record.key()?, record)))
-        .filter(|(_, record)| wanted(record))
+        .filter(|(key, record)| key.request_label().is_none() && wanted(record))
         .peekable();
     while all.peek().is_some() {
-        let batch: Vec<(Key, &'static Record)> = all.by_ref().take(BATCH).collect();
+        let batch: Vec<(TaskKey, &'static Record)> = all.by_ref().take(BATCH).collect();
         let keys = || batch.iter().map(|&(key, _)| key);
-        let tasks: Vec<u64> = keys().filter(|key| !key.is_root() && !key.is_child()).map(Key::address).collect();
+        let tasks: Vec<u64> = keys().filter(|key| !key.is_root() && !key.is_child()).map(TaskKey::address).collect();
         let arcs: Vec<u64> = keys().filter(|key| key.is_child()).map(|key| key.address() - 16).collect();
         let mut states = patch::task_states(&tasks).into_iter();
         let mut arc_counts = os::read_each::<1>(&arcs).into_iter();
@@ -139,6 +140,7 @@ impl Grouping {
         for (branch, since) in group.branches.iter_mut().zip(waits.iter().map(|wait| wait.since).chain([polled_at])) {
             let length = self.now - since;
             branch.longest = branch.longest.max(length);
+            branch.total += length;
             if length >= self.stuck_after {
                 branch.overdue += 1;
                 branch.overdue_time += length;
@@ -166,7 +168,7 @@ impl RawSnapshot {
         let (mut tasks, mut waits) = (0, Vec::new());
         let add = |record: &'static Record, state: TaskState| {
             open_waits(record, &mut waits);
-            if waits.is_empty() && record.key().is_some_and(Key::is_child) {
+            if waits.is_empty() && record.key().is_some_and(TaskKey::is_child) {
                 return;
             }
             tasks += 1;
@@ -201,7 +203,7 @@ impl RawSnapshot {
 }
 
 /// The last await at which this task is known to be parked.
-pub(super) fn last_await(key: Key) -> Option<Site> {
+pub(super) fn last_await(key: TaskKey) -> Option<Site> {
     let (_, record) = records::find(key).filter(|(_, record)| !record.has(RecordFlag::Running))?;
     let mut waits = Vec::new();
     open_waits(record, &mut waits);
@@ -219,8 +221,8 @@ pub(crate) fn woken(before: Ticks, most: u32) -> Option<Vec<Delay>> {
     let add = |record: &'static Record, state: TaskState| {
         let since = record.woken_at.get();
         if state.status == TaskStatus::Woken && since != Ticks::ZERO {
-            let (label, runtime) = (record.label.load(Relaxed), record.runtime.load(Relaxed));
-            delays.push(Delay { period: since..now, site: OpenWait::woken(record).site, label, runtime, tasks: 1 });
+            let runtime = record.runtime.load(Relaxed);
+            delays.push(Delay { period: since..now, site: OpenWait::woken(record).site, runtime, tasks: 1 });
         }
     };
     for_each_task(|record| (Ticks(1)..before).contains(&record.woken_at.get()), add);

@@ -1,10 +1,11 @@
 //! Takes snapshots as often as that is cheap, and says which are worth writing.
 
 use super::ending::{EndOfMain, Ending};
-use super::naming::named;
+use super::naming::{label, named};
+use super::profile::{ProfileReader, open_requests};
 use super::reader::{Group, RawSnapshot, last_await};
 use super::totals::WaitTotals;
-use crate::capture::{Reader, State};
+use crate::capture::{State, ThreadReader};
 use crate::clock::{self, Rate, Ticks};
 use crate::hot_path::sites::Site;
 use crate::hot_path::{records, slots, take_limits};
@@ -32,6 +33,11 @@ const STUCK_SHARE: f64 = 0.25;
 const UNCHANGED_SHARE: f64 = 0.5;
 /// In the first two cases, one is written at least this often.
 const LONGEST_GAP: Duration = Duration::from_secs(15);
+/// The profile is the bulk of a busy service's snapshot. So it is added once this share of the run's age has passed since it
+/// last was, within these bounds.
+const PROFILE_SHARE: f64 = 0.25;
+const SHORTEST_PROFILE_GAP: Duration = Duration::from_millis(500);
+const LONGEST_PROFILE_GAP: Duration = Duration::from_secs(10);
 /// The most threads of a full pool whose stacks one snapshot reads.
 const MAX_JOB_STACKS: usize = 32;
 
@@ -59,6 +65,7 @@ struct Written {
     unix_ns: i64,
     outlines: Vec<Outline>,
     stuck: Vec<Site>,
+    has_open_requests: bool,
 }
 
 pub(crate) struct SnapshotScheduler {
@@ -75,12 +82,22 @@ pub(crate) struct SnapshotScheduler {
     seen: HashSet<Site>,
     sites_named: usize,
     jobs: Tally<Stack>,
+    profile: ProfileReader,
+    /// When the profile was last written, and the polls that there had been by then.
+    profiled: (Ticks, u64),
 }
 
 impl SnapshotScheduler {
-    pub(crate) fn new(run: Arc<Run>, totals: Arc<Mutex<WaitTotals>>, end_of_main: EndOfMain) -> SnapshotScheduler {
+    pub(crate) fn new(
+        run: Arc<Run>,
+        totals: Arc<Mutex<WaitTotals>>,
+        end_of_main: EndOfMain,
+        profile: ProfileReader,
+    ) -> SnapshotScheduler {
         SnapshotScheduler {
             written: Written { at: run.started, ..Written::default() },
+            profiled: (run.started, 0),
+            profile,
             run,
             totals,
             end_of_main,
@@ -142,9 +159,14 @@ impl SnapshotScheduler {
             Urgency::Routine
         };
         let outlines: Vec<Outline> = raw.groups.iter().map(outline).collect();
-        let (rate, has_changed) =
-            (Rate::get(), outlines != self.written.outlines || !lock(&self.totals).totals.is_empty());
+        let rate = Rate::get();
         let age = rate.duration(raw.at - self.run.started);
+        let profile_gap = age.mul_f64(PROFILE_SHARE).clamp(SHORTEST_PROFILE_GAP, LONGEST_PROFILE_GAP);
+        let is_profile_due = rate.duration(raw.at - self.profiled.0) >= profile_gap && self.polls != self.profiled.1;
+        let has_changed = outlines != self.written.outlines
+            || is_profile_due
+            || self.written.has_open_requests
+            || !lock(&self.totals).totals.is_empty();
         let gap = if has_changed {
             age.mul_f64(CHANGED_SHARE).min(LONGEST_GAP)
         } else if !stuck.is_empty() {
@@ -157,19 +179,24 @@ impl SnapshotScheduler {
         }
         self.seen.extend(raw.branches().map(|branch| branch.site));
         let mut snapshot = self.complete(raw, namer);
+        let has_open_requests = !snapshot.requests.is_empty();
+        if is_profile_due || is_forced || urgency == Urgency::Stuck {
+            self.profile.add_news(&mut snapshot, raw.at, namer);
+            self.profiled = (raw.at, self.polls);
+        }
         // Readers order snapshots by their time of day, which is less exact than a tick.
         snapshot.unix_ns = snapshot.unix_ns.max(self.written.unix_ns + 1);
-        self.written = Written { at: raw.at, unix_ns: snapshot.unix_ns, outlines, stuck };
+        self.written = Written { at: raw.at, unix_ns: snapshot.unix_ns, outlines, stuck, has_open_requests };
         Some((snapshot, urgency))
     }
 
-    /// Names the new sites, so that the hot path can stop timing those that are idle.
+    /// Names the new sites, so that the hot path can do less for those that are idle.
     fn classify_sites(&mut self, namer: &mut Namer) {
         for site in Site::all(self.sites_named) {
             let stack = namer.site(site);
             // A stripped program's waits are all counted, and the decoder tells them apart.
-            if !frames::is_stripped(&stack) && !Awaited::of(&stack, Joins::Nothing).kind.is_contended() {
-                site.set_idle();
+            if !frames::is_stripped(&stack) {
+                site.classify(&Awaited::of(&stack, Joins::Nothing));
             }
             self.sites_named += 1;
         }
@@ -179,7 +206,7 @@ impl SnapshotScheduler {
     fn sample_jobs(&mut self, namer: &mut Namer) {
         let mut jobs = slots::all();
         jobs.retain(|slot| slot.job().start != Ticks::ZERO && slot.runtime().number == 0);
-        let mut reader = Reader::new(0);
+        let mut reader = ThreadReader::new(0);
         for slot in jobs.iter().step_by(jobs.len().div_ceil(MAX_JOB_STACKS).max(1)) {
             let thread = slot.thread_id.load(Relaxed);
             let Some(State::Blocked(Some(call))) = reader.state(thread) else { continue };
@@ -200,9 +227,14 @@ impl SnapshotScheduler {
             (std::mem::take(&mut shared.totals), shared.last_released.clone())
         };
         let mut snapshot = named(raw, &self.run, namer);
-        for (key, total) in totals.into_iter().filter(|(key, _)| key.is_for_pool || !key.site.is_idle()) {
+        for (key, total) in
+            totals.into_iter().filter(|(key, _)| key.is_for_pool || !key.site.is_idle() || key.releaser != Site::NONE)
+        {
             snapshot.waited.push(Waited {
                 stack: namer.site(key.site),
+                label: label(key.site.label()),
+                joins: key.site.joins(),
+                was_running: key.was_running,
                 is_for_pool: key.is_for_pool,
                 is_certain: key.is_certain,
                 releaser: namer.site(key.releaser),
@@ -222,6 +254,7 @@ impl SnapshotScheduler {
                 });
             }
         }
+        snapshot.requests = open_requests(self.run.started);
         snapshot.jobs = std::mem::take(&mut self.jobs).ranked();
         snapshot.limits = take_limits(true);
         snapshot

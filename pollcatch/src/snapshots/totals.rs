@@ -1,4 +1,4 @@
-//! The totals of the waits that have ended since the last snapshot was written, by site.
+//! The waits that have ended since the last snapshot was written, by site and by who ended them.
 
 use crate::clock::{Rate, Ticks};
 use crate::hot_path::sites::Site;
@@ -20,6 +20,7 @@ pub(super) struct WaitKey {
     pub(super) held_over: Site,
     pub(super) is_for_pool: bool,
     pub(super) is_certain: bool,
+    pub(super) was_running: bool,
 }
 
 #[derive(Debug)]
@@ -39,10 +40,15 @@ pub(crate) struct WaitTotals {
 
 impl WaitTotals {
     pub(crate) fn add(&mut self, wait: EndedWait, rate: Rate) {
-        let EndedWait { site, releaser, held_over, is_for_pool, is_certain, .. } = wait;
-        let key = WaitKey { site, releaser, held_over, is_for_pool, is_certain };
-        if self.totals.len() >= MAX_KINDS && !self.totals.contains_key(&key) {
-            return reached(Limit::Events);
+        let EndedWait { site, releaser, held_over, is_for_pool, is_certain, was_running, .. } = wait;
+        let key = WaitKey { site, releaser, held_over, is_for_pool, is_certain, was_running };
+        let is_sample = site.is_idle() && !is_for_pool;
+        if !self.totals.contains_key(&key) {
+            if is_sample && self.totals.len() >= MAX_KINDS / 2 {
+                return;
+            } else if self.totals.len() >= MAX_KINDS {
+                return reached(Limit::Events);
+            }
         }
         let blank = || WaitTotal { lengths: Lengths::with_precision(ALIKE_BITS), longest_ended_at: Ticks::ZERO };
         let total = self.totals.entry(key).or_insert_with(blank);
@@ -52,7 +58,7 @@ impl WaitTotals {
         }
         total.lengths.add(nanos);
         let is_latest = self.last_released.get(&site).is_none_or(|last| last.period.end <= wait.period.end);
-        if wait.taker.is_some() && is_latest {
+        if wait.taker.is_some() && is_latest && !is_sample {
             self.last_released.insert(site, wait);
         }
     }

@@ -3,7 +3,7 @@
 //! Only a pthread mutex records its owner. For the rest there is evidence: a thread has the lock's address on its stack,
 //! or it stayed in one place during the wait and moved on as that ended.
 
-use crate::capture::{self, Call, Guest, Reader, State, Trace};
+use crate::capture::{self, Call, Guest, State, ThreadReader, Trace};
 use crate::clock::{self, Ticks};
 use pollcatch_format::WaitKind;
 use std::collections::HashMap;
@@ -14,8 +14,8 @@ use std::time::Duration;
 const MAX_CANDIDATES: usize = 48;
 const MAX_CONSIDERED: usize = 4096;
 const MAX_OPEN: usize = 4;
-/// Inquiries take at most one part in this of the watchdog's time.
-const TIME_SHARE: u64 = 10;
+/// Inquiries take at most this share of the watchdog's time.
+const MAX_SHARE_OF_TIME: f64 = 0.1;
 const LEAST_SCORE: i32 = 3;
 const CERTAIN: i32 = 100;
 
@@ -76,18 +76,16 @@ impl Candidate {
         // The holder may wake a round before it lets go.
         let stayed = self.rounds_still > 0 || (self.moves > 0 && self.rounds_still_before > 0);
         let (sampled, left) = self.samples_after;
-        let by_timing = match () {
-            () if !has_ended => i32::from(!self.seems_idle || self.is_blocked),
-            () if self.moves <= 3 && self.moved_at_end && (stayed || self.is_blocked) => {
-                if self.seems_idle {
-                    2
-                } else {
-                    5 - self.moves.min(2) as i32
-                }
-            }
-            () if !self.is_blocked && self.blocked_after => 4,
-            () if !self.is_blocked && left >= 2 && left == sampled => 3,
-            () => i32::from(self.moved_at_end),
+        let by_timing = if !has_ended {
+            i32::from(!self.seems_idle || self.is_blocked)
+        } else if self.moves <= 3 && self.moved_at_end && (stayed || self.is_blocked) {
+            if self.seems_idle { 2 } else { 5 - self.moves.min(2) as i32 }
+        } else if !self.is_blocked && self.blocked_after {
+            4
+        } else if !self.is_blocked && left >= 2 && left == sampled {
+            3
+        } else {
+            i32::from(self.moved_at_end)
         };
         let by_timing = if self.trace.steps.is_empty() { -CERTAIN } else { by_timing };
         by_timing + 2 * i32::from(self.has_address) + CERTAIN * 2 * i32::from(self.is_owner)
@@ -121,7 +119,7 @@ impl Inquiry {
     }
 
     /// Reads a thread that has moved. `None` if it is gone.
-    fn examine(&self, candidate: &mut Candidate, reader: &mut Reader) -> Option<()> {
+    fn examine(&self, candidate: &mut Candidate, reader: &mut ThreadReader) -> Option<()> {
         if candidate.is_waiter {
             return Some(());
         }
@@ -143,13 +141,13 @@ impl Inquiry {
         Some(())
     }
 
-    fn advance(&mut self, now: Ticks, reader: &mut Reader) {
+    fn advance(&mut self, now: Ticks, reader: &mut ThreadReader) {
         // The candidates first: if the waiter still waits afterwards, they were read during the wait.
         let mut candidates = std::mem::take(&mut self.candidates);
         let clocks: Vec<Option<Duration>> =
             candidates.iter().map(|candidate| capture::cpu_time(candidate.thread)).collect();
         let had_ended = self.has_ended;
-        let is_waiting = |reader: &mut Reader| reader.state(self.waiter) == Some(State::Blocked(Some(self.call)));
+        let is_waiting = |reader: &mut ThreadReader| reader.state(self.waiter) == Some(State::Blocked(Some(self.call)));
         self.has_ended |= capture::cpu_time(self.waiter) != self.cpu || !is_waiting(reader);
         let (addresses, ended_after) = (self.addresses(), self.period.end);
         let mut clocks = clocks.into_iter();
@@ -243,7 +241,7 @@ impl Inquiries {
     }
 
     /// Called when a long poll is found in a wait for a lock. `innocent` threads are known to hold none.
-    pub(super) fn open(&mut self, waiter: u32, call: Call, trace: &Trace, innocent: &[u32], reader: &mut Reader) {
+    pub(super) fn open(&mut self, waiter: u32, call: Call, trace: &Trace, innocent: &[u32], reader: &mut ThreadReader) {
         let began = clock::now();
         if let Some((_, waiters)) =
             self.open.iter_mut().find(|(inquiry, _)| !inquiry.has_ended && inquiry.is_about(&call, trace))
@@ -291,13 +289,15 @@ impl Inquiries {
                 inquiry.candidates.push(candidate);
             }
         }
-        self.not_before = began + (clock::now() - began) * TIME_SHARE;
+        self.not_before = began + (clock::now() - began).times(1.0 / MAX_SHARE_OF_TIME);
         self.open.push((inquiry, vec![waiter]));
     }
 
     /// Called at each round. After a wait's end, a running thread is given `linger` to show that it has moved on.
-    pub(super) fn advance(&mut self, now: Ticks, linger: Ticks, is_settling: bool, reader: &mut Reader) {
-        self.open.iter_mut().for_each(|(inquiry, _)| inquiry.advance(now, reader));
+    pub(super) fn advance(&mut self, now: Ticks, linger: Ticks, is_settling: bool, reader: &mut ThreadReader) {
+        for (inquiry, _) in &mut self.open {
+            inquiry.advance(now, reader);
+        }
         let is_over = |(inquiry, _): &mut (Inquiry, Vec<u32>)| {
             let is_undecided =
                 |candidate: &Candidate| candidate.guest.is_some() && !candidate.blocked_after && !candidate.is_owner;

@@ -13,5 +13,5 @@ mod victims;
 
 pub(crate) use holders::SuspectedHolder;
 pub(crate) use rounds::{CaughtPoll, Outlet, Watchdog, WatchdogMessage};
-pub(crate) use tracker::{Caught, Division, Entry};
+pub(crate) use tracker::{Caught, Division, SampleEntry};
 pub(crate) use victims::Charges;

@@ -3,7 +3,7 @@
 use super::holders::SuspectedHolder;
 use super::outbox::Outbox;
 use super::sampler::{Sampler, open_poll};
-use super::tracker::{Caught, Observation, Reading, Sample, SampleRequest, Timed, Tracker, View};
+use super::tracker::{Caught, CpuReading, Observation, Sample, SampleRequest, Timed, Tracker, View};
 use super::victims::Charges;
 use crate::clock::{self, Rate, Ticks};
 use crate::hot_path::polls::{self, ENDED, Ended};
@@ -25,11 +25,11 @@ use std::time::Duration;
 const MAX_IN_FLIGHT: u64 = 1 << 16;
 /// Slow checks are made once in this many rounds.
 const CHECK_EVERY: u64 = 64;
-/// After a round the watchdog rests for this many times as long, so that the threads that it looks at keep the cores.
+/// After a round the watchdog rests for this many times as long, so that the threads that it samples keep the cores.
 const REST_RATIO: u64 = 8;
 /// The kernel does not count every wait for a core, so a shorter delay is no sign that the process was stopped.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(40);
-/// Nor is one in which the process ran for more than one part in this.
+/// Nor is a delay that is less than this many times the CPU time which the process used meanwhile.
 const PAUSE_CPU_RATIO: u64 = 3;
 /// After a wait for a lock has ended, its holder is given this long to show that it has moved on.
 const HOLDER_LINGER: Duration = Duration::from_millis(10);
@@ -156,7 +156,7 @@ impl Watchdog {
             self.tracker.step(now, Observation { views: views.clone(), timed, samples, pause, is_settling, is_last });
         self.sampler.inquiries.advance(now, self.rate.ticks(HOLDER_LINGER), is_settling, &mut self.sampler.reader);
 
-        let samples: Vec<Sample> = actions.looks.iter().filter_map(|look| self.look(look)).collect();
+        let samples: Vec<Sample> = actions.requests.iter().filter_map(|request| self.answer(request)).collect();
         if !samples.is_empty() {
             let now = clock::now();
             let pause = self.pause(now, false);
@@ -228,7 +228,7 @@ impl Watchdog {
         let ended = ENDED.get().into_iter().flat_map(|queue| std::iter::from_fn(|| queue.pop()).take(queue.capacity()));
         let timed = |Ended { slot, thread, start, end, facts, cpu, slept }| {
             let [start, end] =
-                [(start, cpu[0]), (end, cpu[1])].map(|(at, cpu)| Reading { at, cpu: cpu.ticks(self.rate) });
+                [(start, cpu[0]), (end, cpu[1])].map(|(at, cpu)| CpuReading { at, cpu: cpu.ticks(self.rate) });
             let others = self.workers.others(&self.slots, slot, &facts);
             Timed { slot, thread, start, end, facts: self.counted(facts), slept, others }
         };
@@ -256,12 +256,12 @@ impl Watchdog {
         samples
     }
 
-    fn look(&mut self, look: &SampleRequest) -> Option<Sample> {
-        let sample = self.sampler.look(look, &self.slots)?;
+    fn answer(&mut self, request: &SampleRequest) -> Option<Sample> {
+        let sample = self.sampler.answer(request, &self.slots)?;
         let facts = self.counted(sample.facts?);
         let is_driver_unpolled =
-            self.workers.is_driver_unpolled(&self.slots, look.slot, &facts, &mut self.sampler.reader);
-        let others = Others { is_driver_unpolled, ..self.workers.others(&self.slots, look.slot, &facts) };
+            self.workers.is_driver_unpolled(&self.slots, request.slot, &facts, &mut self.sampler.reader);
+        let others = Others { is_driver_unpolled, ..self.workers.others(&self.slots, request.slot, &facts) };
         Some(Sample { facts: Some(facts), others, ..sample })
     }
 

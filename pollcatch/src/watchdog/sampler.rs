@@ -1,8 +1,8 @@
 //! Takes the stacks that the tracker asks for, and collects those that the threads' timers have taken.
 
 use super::holders::Inquiries;
-use super::tracker::{Reading, Sample, SampleRequest, Scheduled, Seen};
-use crate::capture::{self, Hit, Reader, State, Trace};
+use super::tracker::{CpuReading, Sample, SampleRequest, Scheduled, ThreadSeen};
+use crate::capture::{self, Hit, State, ThreadReader, Trace};
 use crate::clock::{self, Rate, Ticks};
 use crate::hot_path::{CpuMark, Slot};
 use crate::os;
@@ -29,22 +29,22 @@ struct Signalled {
 pub(super) struct Sampler {
     run: Arc<Run>,
     rate: Rate,
-    pub(super) reader: Reader,
+    pub(super) reader: ThreadReader,
     pub(super) inquiries: Inquiries,
     /// By slot.
     signalled: HashMap<usize, Signalled>,
 }
 
 /// The start of the poll that the slot's thread is in.
-pub(super) fn open_poll(slot: &Slot, rate: Rate) -> Option<Reading> {
+pub(super) fn open_poll(slot: &Slot, rate: Rate) -> Option<CpuReading> {
     let at = Some(slot.start.get()).filter(|&start| start != Ticks::ZERO)?;
     // If the poll ends meanwhile this may be the next one's, but then the end brings the right one.
-    Some(Reading { at, cpu: slot.cpu_mark().ticks(rate) })
+    Some(CpuReading { at, cpu: slot.cpu_mark().ticks(rate) })
 }
 
 impl Sampler {
     pub(super) fn new(run: Arc<Run>, rate: Rate) -> Sampler {
-        let (reader, inquiries) = (Reader::new(SPARE_DESCRIPTORS), Inquiries::default());
+        let (reader, inquiries) = (ThreadReader::new(SPARE_DESCRIPTORS), Inquiries::default());
         Sampler { run, rate, reader, inquiries, signalled: HashMap::new() }
     }
 
@@ -60,12 +60,12 @@ impl Sampler {
         self.reader.collect(&slot.buffer, is_wanted, |hit, trace, _| {
             let [start @ (1..), read_ns, polled, allowing] = hit.tag else { return };
             let seen = match self.signalled.get(&slot.index).filter(|_| hit.was_blocked) {
-                Some(&Signalled { kind, .. }) => Seen::Blocked(Some((trace, Wait { kind, target: None }))),
-                None if hit.follows_call => Seen::Sampled { trace, gap: rate.ticks(hit.gap) },
-                None => Seen::Sampled { trace, gap: rate.ticks(hit.gap).min(sample_gap) },
+                Some(&Signalled { kind, .. }) => ThreadSeen::Blocked(Some((trace, Wait { kind, target: None }))),
+                None if hit.follows_call => ThreadSeen::Sampled { trace, gap: rate.ticks(hit.gap) },
+                None => ThreadSeen::Sampled { trace, gap: rate.ticks(hit.gap).min(sample_gap) },
             };
-            let poll = Reading { at: Ticks(start), cpu: CpuMark { read_ns, polled: Ticks(polled) }.ticks(rate) };
-            let now = Reading { at: hit.at, cpu: rate.ticks(hit.cpu) };
+            let poll = CpuReading { at: Ticks(start), cpu: CpuMark { read_ns, polled: Ticks(polled) }.ticks(rate) };
+            let now = CpuReading { at: hit.at, cpu: rate.ticks(hit.cpu) };
             samples.push(Sample { slot: slot.index, poll, now, allowed: allowing != 0, seen, ..Sample::default() });
         });
         samples.sort_by_key(|sample| sample.now.at);
@@ -73,28 +73,31 @@ impl Sampler {
     }
 
     /// `None` if the thread has left its poll, or moved while it was being read.
-    pub(super) fn look(&mut self, look: &SampleRequest, slots: &[&'static Slot]) -> Option<Sample> {
-        let slot = slots[look.slot];
+    pub(super) fn answer(&mut self, request: &SampleRequest, slots: &[&'static Slot]) -> Option<Sample> {
+        let slot = slots[request.slot];
         let (thread, poll) = (slot.thread_id.load(Relaxed), open_poll(slot, self.rate)?);
         let (state, cpu) = (self.reader.state(thread)?, self.rate.ticks(capture::cpu_time(thread)?));
         let (at, allowed) = (clock::now(), slot.allowing_since.get() != Ticks::ZERO);
-        let (facts, spans) = (slot.facts(poll.at, at), crate::spans::of(slot));
+        let (facts, spans) = (slot.facts(poll.at, at), crate::hot_path::spans::of(slot));
         let scheduled = (state == State::Running).then(|| os::scheduling(thread)).flatten();
         let scheduled = scheduled.map(|(runnable, turns)| Scheduled { runnable: self.rate.ticks(runnable), turns });
         let seen = match state {
-            State::Running => Seen::Running,
-            State::Blocked(_) if look.unmoved_at == Some(cpu) => Seen::Blocked(None),
-            State::Blocked(Some(call)) => {
-                Seen::Blocked(Some(self.reader.stack(thread, &call, slot.buffer.stack_top(), self.run.has_targets)?))
-            }
+            State::Running => ThreadSeen::Running,
+            State::Blocked(_) if request.unmoved_at == Some(cpu) => ThreadSeen::Blocked(None),
+            State::Blocked(Some(call)) => ThreadSeen::Blocked(Some(self.reader.stack(
+                thread,
+                &call,
+                slot.buffer.stack_top(),
+                self.run.has_targets,
+            )?)),
             State::Blocked(None) => {
-                Seen::Blocked(Some((Trace::default(), Wait { kind: WaitKind::Other, target: None })))
+                ThreadSeen::Blocked(Some((Trace::default(), Wait { kind: WaitKind::Other, target: None })))
             }
         };
         if slot.start.get() != poll.at {
             return None;
         }
-        if let (State::Blocked(Some(call)), Seen::Blocked(Some((trace, _)))) = (state, &seen)
+        if let (State::Blocked(Some(call)), ThreadSeen::Blocked(Some((trace, _)))) = (state, &seen)
             && call.futex().is_some()
         {
             // A worker holds no lock between polls.
@@ -103,14 +106,14 @@ impl Sampler {
             innocent.extend(slots.iter().filter(is_idle).map(|slot| slot.thread_id.load(Relaxed)));
             self.inquiries.open(thread, call, trace, &innocent, &mut self.reader);
         }
-        let is_unseen = matches!(&seen, Seen::Blocked(Some((trace, _))) if trace.steps.is_empty());
+        let is_unseen = matches!(&seen, ThreadSeen::Blocked(Some((trace, _))) if trace.steps.is_empty());
         if is_unseen && !self.reader.can_see_blocked() {
             self.run.gaps.add(Gap::Blocked);
         }
         let is_known = self.run.direct_signal && self.signal(slot, poll.at, state, is_unseen, cpu);
-        let (seen, now) = (if is_known { Seen::Blocked(None) } else { seen }, Reading { at, cpu });
+        let (seen, now) = (if is_known { ThreadSeen::Blocked(None) } else { seen }, CpuReading { at, cpu });
         Some(Sample {
-            slot: look.slot,
+            slot: request.slot,
             poll,
             now,
             allowed,

@@ -58,7 +58,8 @@ pub(crate) fn share(
 }
 
 pub(crate) fn add(charges: &mut Charges, delay: &Delay, share: Ticks, overlap: Ticks) {
-    let key = Some((delay.site, delay.label)).filter(|key| charges.len() < MAX_KINDS || charges.contains_key(key));
+    let key =
+        Some((delay.site, delay.site.label())).filter(|key| charges.len() < MAX_KINDS || charges.contains_key(key));
     let charge = charges.entry(key.unwrap_or_default()).or_default();
     *charge = Charge {
         tasks: charge.tasks + u64::from(delay.tasks),
@@ -75,10 +76,8 @@ mod tests {
     fn a_delay_is_charged_once_and_only_to_its_own_runtime() {
         let suspect = |thread, runtime, start, end| SuspectedPoll { thread, runtime, period: Ticks(start)..Ticks(end) };
         let shares = |suspects: &[SuspectedPoll]| {
-            let (delay, mut shares) = (
-                Delay { period: Ticks(100)..Ticks(200), site: Site::NONE, label: 0, runtime: 1, tasks: 1 },
-                Vec::new(),
-            );
+            let (delay, mut shares) =
+                (Delay { period: Ticks(100)..Ticks(200), site: Site::NONE, runtime: 1, tasks: 1 }, Vec::new());
             share(&delay, 7, suspects, |suspect, share, overlap| shares.push((suspect.thread, share.0, overlap.0)));
             shares
         };

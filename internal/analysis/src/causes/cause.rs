@@ -1,8 +1,10 @@
 //! What is known of one cause, summed over its polls.
 
-use super::places::{Key, Part, Places};
+use super::places::{CauseKey, Part, Places};
+use crate::blame::PollExt;
+use crate::frames;
+use crate::tally::{Lengths, Tally, sum};
 use crate::waits::Place;
-use crate::{Lengths, PollExt, Tally, frames, sum};
 use asprof_jfr::ThreadState;
 use pollcatch_format::{Activity, Poll, Source, Span, Wait, WaitKind};
 use pollcatch_stacks::{Frame, Stack, symbols};
@@ -15,7 +17,7 @@ pub type HolderTally = Tally<(Option<String>, Option<(Arc<str>, u32)>, Arc<str>,
 /// The long polls with one cause.
 #[derive(Clone, Debug, Default)]
 pub struct Cause {
-    pub key: Key,
+    pub key: CauseKey,
     /// Its number in order of appearance, which `Ranking::add` gives.
     pub number: usize,
     /// Of its time in each poll.
@@ -38,7 +40,7 @@ pub struct Cause {
     pub waits: Tally<Wait>,
     pub holders: HolderTally,
     /// Why, if a poll was still waiting for a lock that no other thread seemed to hold.
-    pub unheld: Option<crate::Unheld>,
+    pub unheld: Option<crate::blame::Unheld>,
     /// The title of a cause that waited for a lock while this one held it.
     pub keeps_waiting: Option<String>,
     stacks: Tally<Stack>,
@@ -107,8 +109,12 @@ impl Cause {
         self.unfinished += u64::from(!poll.finished);
         self.watched += u64::from(poll.source == Source::Watched);
         self.runs.insert(poll.run);
-        poll.label.iter().for_each(|label| self.labels.add(Arc::clone(label), 1));
-        poll.spawned_at.iter().for_each(|location| self.spawned_at.add(Arc::clone(location), 1));
+        if let Some(label) = &poll.label {
+            self.labels.add(Arc::clone(label), 1);
+        }
+        if let Some(location) = &poll.spawned_at {
+            self.spawned_at.add(Arc::clone(location), 1);
+        }
         if !poll.spans.is_empty() && part.nanos > self.spans_ns {
             (self.spans, self.spans_ns) = (poll.spans.clone(), part.nanos);
         }
@@ -122,18 +128,22 @@ impl Cause {
             sample.wait.is_some() || sample.stack.iter().any(|frame| frame.address.is_some())
         };
         if part.shares.iter().any(has_address) {
-            let blocked =
-                crate::scale(part.nanos, sum(part.shares.iter().filter(is_blocked).map(|&(_, nanos)| nanos)), sampled);
+            let blocked = crate::tally::scale(
+                part.nanos,
+                sum(part.shares.iter().filter(is_blocked).map(|&(_, nanos)| nanos)),
+                sampled,
+            );
             let split = [(Activity::Blocked, blocked), (Activity::OnCpu, part.nanos.saturating_sub(blocked))];
-            split
-                .into_iter()
-                .filter(|&(_, nanos)| nanos > 0)
-                .for_each(|(activity, nanos)| self.activities.add(activity, nanos));
+            for (activity, nanos) in split.into_iter().filter(|&(_, nanos)| nanos > 0) {
+                self.activities.add(activity, nanos);
+            }
         } else {
             self.activities.add(poll.activity, part.nanos);
         }
         for &(sample, nanos) in &part.shares {
-            sample.wait.iter().for_each(|wait| self.waits.add(wait.clone(), nanos));
+            if let Some(wait) = &sample.wait {
+                self.waits.add(wait.clone(), nanos);
+            }
             if sample.stack.is_empty() {
                 continue;
             }
@@ -141,7 +151,9 @@ impl Cause {
             self.stacks.add(sample.stack.clone(), nanos);
             let Some(found) = places.find(&sample.stack) else { continue };
             self.calls.add(found.called.clone(), nanos);
-            line_of(&sample.stack[found.index]).into_iter().for_each(|line| self.lines.add(line, nanos));
+            if let Some(line) = line_of(&sample.stack[found.index]) {
+                self.lines.add(line, nanos);
+            }
         }
 
         if part.shares.iter().any(|(sample, _)| sample.wait.as_ref().is_some_and(|wait| wait.kind == WaitKind::Lock)) {
@@ -163,6 +175,12 @@ impl Cause {
     /// The file and line that took the most time.
     pub fn line(&self) -> Option<(Arc<str>, u32)> {
         self.lines.heaviest()
+    }
+
+    /// Whether the culprit was only polling other futures, so that its work cannot move to another thread.
+    pub fn is_in_futures(&self) -> bool {
+        let Some((stack, Some(index))) = &self.stack else { return false };
+        stack[..*index].iter().any(|frame| symbols::function(&frame.symbol).contains("::poll"))
     }
 
     /// The culprit's frame in the stack that is shown.

@@ -7,7 +7,7 @@ const MAX_WAITING: usize = 1 << 15;
 
 /// A poll's start and end, and a cause of it. Only the first cause of a poll takes up the worker.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Stretch {
+pub(super) struct HeldStretch {
     pub(super) start: i64,
     pub(super) end: i64,
     pub(super) cause: usize,
@@ -17,13 +17,13 @@ pub(super) struct Stretch {
 #[derive(Debug, Default)]
 pub(super) struct Held {
     /// By run, runtime and count of workers: the time settled up to, and the stretches that reach past it.
-    runtimes: HashMap<(u64, u32, u32), (i64, Vec<Stretch>)>,
+    runtimes: HashMap<(u64, u32, u32), (i64, Vec<HeldStretch>)>,
     waiting: usize,
     totals: HashMap<usize, u64>,
 }
 
 impl Held {
-    pub(super) fn add(&mut self, runtime: (u64, u32, u32), stretch: Stretch) {
+    pub(super) fn add(&mut self, runtime: (u64, u32, u32), stretch: HeldStretch) {
         self.totals.entry(stretch.cause).or_default();
         self.runtimes.entry(runtime).or_insert((i64::MIN, Vec::new())).1.push(stretch);
         self.waiting += 1;
@@ -32,16 +32,16 @@ impl Held {
         }
     }
 
-    fn settle(&mut self, until: fn(&[Stretch]) -> i64) {
+    fn settle(&mut self, until: fn(&[HeldStretch]) -> i64) {
         self.waiting = 0;
         for (&(_, _, workers), (settled, stretches)) in self.runtimes.iter_mut().filter(|(_, (_, all))| !all.is_empty())
         {
             stretches.sort_unstable_by_key(|stretch| stretch.end);
             let (from, until) = (*settled, until(stretches).max(*settled));
-            let edges = |stretch: &Stretch| {
+            let edges = |stretch: &HeldStretch| {
                 [(stretch.start, 1), (stretch.end, -1)].map(|(at, step)| (at.clamp(from, until), -step, *stretch))
             };
-            let mut edges: Vec<(i64, i64, Stretch)> = stretches.iter().flat_map(edges).collect();
+            let mut edges: Vec<(i64, i64, HeldStretch)> = stretches.iter().flat_map(edges).collect();
             edges.sort_unstable_by_key(|&(at, step, _)| (at, step));
             // A clock that runs only while every worker is held, and each open cause's count and reading of it.
             let (mut busy, mut clock, mut last) = (0i64, 0u64, from);
@@ -76,7 +76,7 @@ mod tests {
         for round in 0..20_000 {
             for (start, end, cause) in [(0, 50, 0), (20, 60, 0), (55, 90, 1)] {
                 let (start, end) = (start + round * 100, end + round * 100);
-                held.add((1, 1, 2), Stretch { start, end, cause, takes_worker: true });
+                held.add((1, 1, 2), HeldStretch { start, end, cause, takes_worker: true });
             }
         }
         let totals = held.finish();

@@ -1,7 +1,7 @@
 //! Splits one poll's time among the places in the program that took it.
 
 use crate::frames::{self, Culprit};
-use crate::sum;
+use crate::tally::sum;
 use crate::text::{short_path, stable_id};
 use crate::waits::Place;
 use foldhash::HashMap;
@@ -15,7 +15,7 @@ const MAX_LINES: usize = 1 << 16;
 
 /// What tells one cause from another.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Key {
+pub struct CauseKey {
     /// `None` if the polls have no stack, or none with names.
     pub culprit: Option<Arc<Culprit>>,
     /// The label or spawn location, which is the best lead if the culprit is not the program's own.
@@ -23,7 +23,7 @@ pub struct Key {
     pub has_stack: bool,
 }
 
-impl Key {
+impl CauseKey {
     pub fn is_own(&self) -> bool {
         self.culprit.as_ref().is_some_and(|culprit| culprit.is_own)
     }
@@ -54,7 +54,7 @@ impl Key {
 
 /// What a stack says of its culprit.
 #[derive(Debug)]
-pub(super) struct Found {
+pub(super) struct FoundCulprit {
     pub(super) index: usize,
     pub(super) culprit: Arc<Culprit>,
     /// The function that the culprit was calling.
@@ -64,7 +64,7 @@ pub(super) struct Found {
 /// One place's part of a poll.
 #[derive(Debug)]
 pub struct Part<'a> {
-    pub key: Key,
+    pub key: CauseKey,
     /// The time counted for it. The heaviest place also has that of the places too light to count by themselves.
     pub nanos: u64,
     /// The samples that were in it, the heaviest first.
@@ -76,7 +76,7 @@ pub struct Part<'a> {
 pub struct Places {
     /// More crates that count as the program's own.
     pub own: Vec<String>,
-    found: HashMap<Stack, Option<Arc<Found>>>,
+    found: HashMap<Stack, Option<Arc<FoundCulprit>>>,
     /// One line is one cause, whatever it calls.
     lines: HashMap<(String, Arc<str>, u32), Arc<Culprit>>,
     awaits: HashMap<Stack, Place>,
@@ -87,7 +87,7 @@ impl Places {
         Places { own: own.into(), ..Places::default() }
     }
 
-    pub(super) fn find(&mut self, stack: &Stack) -> Option<Arc<Found>> {
+    pub(super) fn find(&mut self, stack: &Stack) -> Option<Arc<FoundCulprit>> {
         if let Some(found) = self.found.get(stack) {
             return found.clone();
         }
@@ -104,7 +104,7 @@ impl Places {
                 }
                 None => culprit.into(),
             };
-            Arc::new(Found { index, culprit, called })
+            Arc::new(FoundCulprit { index, culprit, called })
         });
         self.found.entry(stack.clone()).or_insert(found).clone()
     }
@@ -142,7 +142,7 @@ impl Places {
         let mut parts: Vec<Part<'a>> = Vec::new();
         for &(sample, nanos) in shares {
             let culprit = self.find(&sample.stack).map(|found| Arc::clone(&found.culprit));
-            let mut key = Key { culprit, site: None, has_stack: !sample.stack.is_empty() };
+            let mut key = CauseKey { culprit, site: None, has_stack: !sample.stack.is_empty() };
             key.site = site.filter(|_| !key.is_own()).cloned();
             let index = parts.iter().position(|part| part.key == key).unwrap_or_else(|| {
                 parts.push(Part { key, nanos: 0, shares: Vec::new() });
@@ -157,10 +157,16 @@ impl Places {
         });
         parts.truncate(parts.iter().filter(|part| stands_alone(part)).count().max(1));
         if parts.is_empty() {
-            parts.push(Part { key: Key { site: site.cloned(), ..Key::default() }, nanos: 0, shares: Vec::new() });
+            parts.push(Part {
+                key: CauseKey { site: site.cloned(), ..CauseKey::default() },
+                nanos: 0,
+                shares: Vec::new(),
+            });
         }
         parts[0].nanos = total.saturating_sub(sum(parts[1..].iter().map(|part| part.nanos)));
-        parts.iter_mut().for_each(|part| part.shares.sort_by_key(|&(_, nanos)| Reverse(nanos)));
+        for part in parts.iter_mut() {
+            part.shares.sort_by_key(|&(_, nanos)| Reverse(nanos));
+        }
         parts
     }
 }

@@ -1,9 +1,10 @@
 //! Sums polls into causes as they are read, so that memory does not grow with their number.
 
 use super::cause::Cause;
-use super::held::{Held, Stretch};
-use super::places::{Key, Part, Places};
-use crate::{Tally, Verdict, blame, sum};
+use super::held::{Held, HeldStretch};
+use super::places::{CauseKey, Part, Places};
+use crate::blame::{self, Verdict};
+use crate::tally::{Tally, sum};
 use foldhash::HashMap;
 use pollcatch_format::{Poll, PollSample, Shortage, Source};
 use std::cmp::Reverse;
@@ -44,12 +45,12 @@ pub struct Summary {
 }
 
 #[derive(Debug, Default)]
-struct Table {
-    numbers: HashMap<Key, usize>,
+struct CauseTable {
+    numbers: HashMap<CauseKey, usize>,
     causes: Vec<Cause>,
 }
 
-impl Table {
+impl CauseTable {
     fn add(&mut self, poll: &Poll, part: &Part<'_>, places: &mut Places) -> usize {
         let number = self.numbers.get(&part.key).copied().unwrap_or_else(|| {
             let mut cause = Cause::default();
@@ -62,7 +63,9 @@ impl Table {
     }
 
     fn finish(mut self, places: &mut Places) -> Vec<Cause> {
-        self.causes.iter_mut().for_each(|cause| cause.finish(places));
+        for cause in &mut self.causes {
+            cause.finish(places);
+        }
         self.causes.sort_by(|a, b| (Reverse(a.harm_ns()), &a.key).cmp(&(Reverse(b.harm_ns()), &b.key)));
         self.causes
     }
@@ -80,12 +83,12 @@ pub struct Ranking {
     pub forgives_starvation: bool,
     used_allow: Vec<String>,
     summary: Summary,
-    causes: Table,
-    excused: Table,
-    busy: Table,
+    causes: CauseTable,
+    excused: CauseTable,
+    busy: CauseTable,
     held: Held,
     /// By label or spawn location, the cause of the last poll that had a stack.
-    last_sampled: HashMap<Option<Arc<str>>, Key>,
+    last_sampled: HashMap<Option<Arc<str>>, CauseKey>,
 }
 
 impl Ranking {
@@ -105,7 +108,7 @@ impl Ranking {
             self.allow.iter().filter(|name| !self.used_allow.contains(name) && passes(name)).cloned().collect();
         self.used_allow.extend(used);
         let limit = self.limit_ns.unwrap_or(poll.threshold_ns.min(poll.duration_ns));
-        let mut judged = blame(poll, limit, &self.allow);
+        let mut judged = blame::blame(poll, limit, &self.allow);
         if self.forgives_starvation && judged.verdict == Verdict::AtFault && judged.own_ns < limit {
             judged.verdict = Verdict::Starved;
         }
@@ -150,7 +153,7 @@ impl Ranking {
             }
             if poll.workers > 0 {
                 let stretch =
-                    Stretch { start: poll.start_unix_ns, end: poll.end_unix_ns(), cause, takes_worker: index == 0 };
+                    HeldStretch { start: poll.start_unix_ns, end: poll.end_unix_ns(), cause, takes_worker: index == 0 };
                 self.held.add((poll.run, poll.runtime, poll.workers), stretch);
             }
             (cause, part)
@@ -163,7 +166,7 @@ impl Ranking {
         let total = sum(stretches.samples.iter().map(|sample| sample.weight_ns));
         for sample in &stretches.samples {
             let shares: [(&PollSample, u64); 1] =
-                [(sample, crate::scale(stretches.duration_ns, sample.weight_ns, total))];
+                [(sample, crate::tally::scale(stretches.duration_ns, sample.weight_ns, total))];
             for part in self.places.split(stretches, &shares, shares[0].1, 0) {
                 self.busy.add(stretches, &part, &mut self.places);
             }
@@ -193,7 +196,9 @@ impl Ranking {
 /// Sums up these polls. `own` names more of the program's crates.
 pub fn rank<'a>(polls: impl IntoIterator<Item = &'a Poll>, own: &[String]) -> Summary {
     let mut ranking = Ranking::new(own);
-    polls.into_iter().for_each(|poll| _ = ranking.add(poll));
+    for poll in polls {
+        let _ = ranking.add(poll);
+    }
     ranking.finish()
 }
 

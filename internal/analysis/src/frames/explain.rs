@@ -57,7 +57,9 @@ pub fn calls(frames: &[Arc<Frame>]) -> Vec<String> {
     }
     // The two are one function in the standard library's machine code, which has the second's name.
     let merged = calls.iter_mut().filter(|call| *call == "std::net::udp::UdpSocket::recv");
-    merged.for_each(|call| *call = "std::net::TcpStream::read or UdpSocket::recv".into());
+    for call in merged {
+        *call = "std::net::TcpStream::read or UdpSocket::recv".into();
+    }
     calls.extend(system_call(frames));
     calls.dedup();
     calls
@@ -101,11 +103,41 @@ pub fn async_caller<'a>(stack: &'a [Arc<Frame>], own: &[String]) -> Option<&'a F
     found
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum LineKind {
+    Frame,
+    /// It stands for frames that are left out.
+    Hidden,
+    /// It says what the culprit was calling.
+    Call,
+}
+
+/// One line of a folded stack. It displays as its text.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct StackLine {
+    pub kind: LineKind,
+    pub text: String,
+}
+
+impl std::fmt::Display for StackLine {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
+/// The text of [`folded_lines`].
+pub fn folded(stack: &[Arc<Frame>], culprit: Option<usize>, own: &[String]) -> Vec<String> {
+    folded_lines(stack, culprit, own).into_iter().map(|line| line.text).collect()
+}
+
 /// A stack as a person reads it: the culprit, its callers outwards, and last what it was calling.
 ///
 /// Each run of frames that are not the program's becomes one line. Without a culprit, the innermost frames are shown.
-pub fn folded(stack: &[Arc<Frame>], culprit: Option<usize>, own: &[String]) -> Vec<String> {
-    let Some(place) = culprit else { return stack.iter().take(3).map(|frame| frame.to_string()).collect() };
+pub fn folded_lines(stack: &[Arc<Frame>], culprit: Option<usize>, own: &[String]) -> Vec<StackLine> {
+    let line = |kind: LineKind, text: String| StackLine { kind, text };
+    let Some(place) = culprit else {
+        return stack.iter().take(3).map(|frame| line(LineKind::Frame, frame.to_string())).collect();
+    };
     let hidden_as = |frame: &Frame| match owner(frame, own) {
         _ if frame.is_cut() => None,
         Owner::Runtime if matches!(crate_name(&frame.symbol), Some("std" | "core" | "alloc")) => Some("std"),
@@ -117,22 +149,26 @@ pub fn folded(stack: &[Arc<Frame>], culprit: Option<usize>, own: &[String]) -> V
     let same_run = |a: &Arc<Frame>, b: &Arc<Frame>| {
         hidden_as(a).zip(hidden_as(b)).is_some_and(|(a, b)| (a == "unnamed") == (b == "unnamed"))
     };
-    let mut lines = vec![with_place(&stack[place])];
+    let mut lines = vec![line(LineKind::Frame, with_place(&stack[place]))];
     for run in stack[place + 1..].chunk_by(same_run) {
         let kinds = || run.iter().filter_map(|frame| hidden_as(frame));
         lines.push(match kinds().min_by_key(|&kind| (kind != "library", kind == "std")) {
-            Some(kind) => format!("from ({} {kind} frame{})", run.len(), if run.len() == 1 { "" } else { "s" }),
-            None if run[0].is_cut() => "from (the stack is cut here)".into(),
-            None => format!("from {}", with_place(&run[0])),
+            Some(kind) => line(
+                LineKind::Hidden,
+                format!("from ({})", crate::text::counted(run.len() as u64, &format!("{kind} frame"))),
+            ),
+            None if run[0].is_cut() => line(LineKind::Hidden, "from (the stack is cut here)".into()),
+            None => line(LineKind::Frame, format!("from {}", with_place(&run[0]))),
         });
     }
     lines.dedup();
     // A closure has the name and the line of the function that handed it over.
-    while let Some(at) = lines.windows(3).position(|three| three[0] == three[2] && !three[0].starts_with("from (")) {
+    while let Some(at) = lines.windows(3).position(|three| three[0] == three[2] && three[0].kind == LineKind::Frame) {
         lines.remove(at);
     }
     if let Some((called, inner)) = calls(&stack[..place]).split_first() {
-        lines.push(inner.iter().fold(format!("while in {called}"), |line, inner| format!("{line}, at {inner}")));
+        let text = inner.iter().fold(format!("while in {called}"), |text, inner| format!("{text}, at {inner}"));
+        lines.push(line(LineKind::Call, text));
     }
     lines
 }

@@ -1,6 +1,6 @@
 //! The one rule that picks which of several stacks to show.
 
-use crate::Tally;
+use crate::tally::Tally;
 use pollcatch_stacks::{Stack, symbols};
 
 /// The heaviest stack, through the heaviest line, of the heaviest function.

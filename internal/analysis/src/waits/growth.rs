@@ -20,10 +20,10 @@ pub(super) struct History(Vec<(i64, u64)>);
 
 /// How a count has grown up to the end.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Growth {
-    pub(super) from: u64,
-    pub(super) to: u64,
-    pub(super) within_ns: u64,
+pub struct Growth {
+    pub from: u64,
+    pub to: u64,
+    pub within_ns: u64,
 }
 
 impl History {
@@ -33,7 +33,9 @@ impl History {
             // The point whose neighbours are closest, so that what is left is spread evenly.
             let gap = |&index: &usize| self.0[index + 1].0.abs_diff(self.0[index - 1].0);
             let crowded = (1..self.0.len() - 1).min_by_key(gap);
-            crowded.into_iter().for_each(|index| _ = self.0.remove(index));
+            if let Some(index) = crowded {
+                let _ = self.0.remove(index);
+            }
         }
     }
 
@@ -72,7 +74,9 @@ mod tests {
     /// A count each second.
     fn grows(counts: impl IntoIterator<Item = u64>) -> bool {
         let mut history = History::default();
-        (0..).zip(counts).for_each(|(second, count)| history.add(second * 1_000_000_000, count));
+        for (second, count) in (0..).zip(counts) {
+            history.add(second * 1_000_000_000, count);
+        }
         history.growth(history.0.last().unwrap().0).is_some()
     }
 

@@ -27,6 +27,21 @@ const FOREIGN_CHANNELS: [Primitive; 3] = [
 const DROP_THEIR_WAKER: [&str; 6] =
     ["event_listener::", "async_lock::", "async_channel::", "futures_util::lock::mutex", "flume::", "kanal::"];
 
+/// The crates whose frames can lie between the program's own code and a channel that it reads itself.
+const CHANNEL_CRATES: [&str; 9] = [
+    "tokio::",
+    "tokio_util::",
+    "tokio_stream::",
+    "futures",
+    "flume::",
+    "kanal::",
+    "async_channel::",
+    "event_listener",
+    "pollcatch::",
+];
+/// A message that is the answer to something.
+const REPLIES: [&str; 2] = ["oneshot::", "barrier::"];
+
 /// A future that polls other futures with wakers of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Parent {
@@ -55,11 +70,25 @@ pub struct Awaited {
     /// Whether it is known to drop its waker when it is dropped.
     pub drops_its_waker: bool,
     pub parent: Option<Parent>,
+    /// Whether it is the timer of a `timeout`.
+    pub is_deadline: bool,
+    /// Whether it is one of Tokio's locks, permits or channels, and the names do not say which.
+    pub is_untold: bool,
+    /// Whether a task waits there for its next piece of work, as at an `accept` or an interval's `tick`.
+    pub is_for_work: bool,
 }
 
 impl Default for Awaited {
     fn default() -> Awaited {
-        Awaited { kind: AwaitKind::Other, words: "a wake", drops_its_waker: false, parent: None }
+        Awaited {
+            kind: AwaitKind::Other,
+            words: "a wake",
+            drops_its_waker: false,
+            parent: None,
+            is_deadline: false,
+            is_untold: false,
+            is_for_work: false,
+        }
     }
 }
 
@@ -71,6 +100,11 @@ fn is_plumbing(path: &str) -> bool {
         .any(|start| path.starts_with(start))
         || path.contains("atomic_waker")
         || path.contains("diatomic_waker")
+}
+
+fn is_channel_crate(path: &str) -> bool {
+    let path = path.trim_start_matches(['<', '&']);
+    !path.contains("::") || CHANNEL_CRATES.iter().any(|start| path.starts_with(start))
 }
 
 impl Awaited {
@@ -105,7 +139,22 @@ impl Awaited {
         let Some(found) = tables.into_iter().flatten().find(fits) else { return Awaited::default() };
         let drops_its_waker =
             *found == names::YIELD || names::DROP_THEIR_WAKER.into_iter().chain(DROP_THEIR_WAKER).any(has);
-        Awaited { kind: found.kind, words: found.words, drops_its_waker, parent: None }
+        let is_deadline = found.kind == AwaitKind::Timer
+            && stack.iter().take(paths.len()).any(|frame| names::polls_deadline(&frame.symbol));
+        // A client library gets its replies through channels too, and those are no wait for work.
+        let is_bare = paths.iter().all(|path| is_plumbing(path) || is_channel_crate(path));
+        let is_channel = found.kind == AwaitKind::Message && is_bare && !REPLIES.into_iter().any(has);
+        let is_for_work = is_channel || names::WAITS_FOR_WORK.into_iter().any(has);
+        let is_untold = *found == names::UNTOLD;
+        Awaited {
+            kind: found.kind,
+            words: found.words,
+            drops_its_waker,
+            parent: None,
+            is_deadline,
+            is_untold,
+            is_for_work,
+        }
     }
 }
 
@@ -124,7 +173,7 @@ mod tests {
     #[test]
     fn the_innermost_future_gives_the_kind() {
         assert_eq!(awaited(&[ACQUIRE, "tokio::sync::mutex::Mutex<T>::lock", "app::f"]).kind, AwaitKind::Lock);
-        assert_eq!(awaited(&[ACQUIRE, "app::f", "tokio::sync::mutex::Mutex<T>::lock"]).words, AwaitKind::UNTOLD);
+        assert_eq!(awaited(&[ACQUIRE, "app::f", "tokio::sync::mutex::Mutex<T>::lock"]).words, names::UNTOLD.words);
         assert_eq!(awaited(&["flume::async::RecvFut<T>::poll_inner", "app::f"]).kind, AwaitKind::Message);
         assert_eq!(awaited(&["async_lock::barrier::BarrierWaitInner::poll", "app::f"]).kind, AwaitKind::Message);
     }

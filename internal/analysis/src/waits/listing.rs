@@ -3,7 +3,8 @@
 use super::kind::{Awaited, Parent};
 use super::live::{LiveAwait, live_awaits};
 use super::place::Place;
-use crate::sum;
+use super::servers::is_served;
+use crate::tally::sum;
 use crate::text::{Nanos, counted, printable};
 use foldhash::HashMap;
 use pollcatch_format::{Await, Joins, Parked, STUCK_NS, Snapshot};
@@ -15,6 +16,9 @@ use std::fmt;
 
 /// The most callers that are shown of an await.
 const MAX_CALLERS: usize = 6;
+
+/// The most stacks whose descriptions are remembered.
+const MAX_DESCRIBED: usize = 4096;
 
 /// How a row reads: by the program's own lines, or else by every name. A function that is compiled twice gives one row,
 /// and so do two like branches of a `select!`.
@@ -35,6 +39,12 @@ pub struct ParkedAt {
     /// Whether it waits for futures whose own awaits were not seen.
     pub hides_awaits: bool,
     pub parent: Option<Parent>,
+    /// These three are as in [`Awaited`].
+    pub is_deadline: bool,
+    pub is_untold: bool,
+    pub is_for_work: bool,
+    /// Whether it is the program's own code, under the dispatch of a server.
+    pub is_served: bool,
     pub count: u64,
     pub woken: u64,
     pub active: u64,
@@ -56,13 +66,17 @@ pub(super) fn hides_awaits(parent: Option<Parent>, snapshot: &Snapshot) -> bool 
 impl ParkedAt {
     pub(super) fn new(stack: &Stack, joins: Joins, own: &[String]) -> ParkedAt {
         let (place, index) = Place::of(stack, own);
-        let Awaited { kind, words: what, parent, .. } = Awaited::of(stack, joins);
+        let Awaited { kind, words: what, parent, is_deadline, is_untold, is_for_work, .. } = Awaited::of(stack, joins);
         let outer = stack.iter().skip(index.map_or(usize::MAX, |index| index + 1));
         let outer = outer.filter(|frame| matches!(symbols::owner(frame, own), Owner::Own | Owner::Unfamiliar(_)));
         let mut callers: Vec<Place> = outer.map(|frame| Place::of(&Stack::from_iter([frame.clone()]), own).0).collect();
         callers.dedup();
         callers.retain(|caller| *caller != place);
         ParkedAt {
+            is_served: place.is_own && index.is_some_and(|index| is_served(&stack[index..], own)),
+            is_deadline,
+            is_untold,
+            is_for_work,
             place,
             stack: stack.clone(),
             callers,
@@ -103,6 +117,26 @@ impl ParkedAt {
 
     pub fn call_chain(&self) -> Vec<String> {
         self.callers.iter().take(MAX_CALLERS).map(|caller| format!("from {caller}")).collect()
+    }
+}
+
+/// Describes each stack once.
+#[derive(Debug, Default)]
+pub(super) struct Describer {
+    own: Vec<String>,
+    described: HashMap<(Stack, Joins), ParkedAt>,
+}
+
+impl Describer {
+    pub(super) fn new(own: &[String]) -> Describer {
+        Describer { own: own.into(), described: HashMap::default() }
+    }
+
+    pub(super) fn describe(&mut self, stack: &Stack, joins: Joins) -> &ParkedAt {
+        if self.described.len() >= MAX_DESCRIBED {
+            self.described.clear();
+        }
+        self.described.entry((stack.clone(), joins)).or_insert_with(|| ParkedAt::new(stack, joins, &self.own))
     }
 }
 
@@ -188,7 +222,9 @@ impl ParkedAt {
     pub(super) fn absorb(&mut self, other: &ParkedAt) {
         let totals = [&mut self.count, &mut self.woken, &mut self.active, &mut self.overdue, &mut self.overdue_ns];
         let more = [other.count, other.woken, other.active, other.overdue, other.overdue_ns];
-        totals.into_iter().zip(more).for_each(|(total, more)| *total = total.saturating_add(more));
+        for (total, more) in totals.into_iter().zip(more) {
+            *total = total.saturating_add(more);
+        }
         self.longest_ns = self.longest_ns.max(other.longest_ns);
     }
 }
@@ -196,10 +232,15 @@ impl ParkedAt {
 impl fmt::Display for Listing {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.headline())?;
-        self.notes.iter().try_for_each(|note| write!(f, "\n{}", printable(note)))?;
-        self.parked_rows().try_for_each(|row| {
+        for note in &self.notes {
+            write!(f, "\n{}", printable(note))?;
+        }
+        for row in self.parked_rows() {
             write!(f, "\n\n{}", printable(&row.headline()))?;
-            row.call_chain().iter().try_for_each(|caller| write!(f, "\n    {}", printable(caller)))
-        })
+            for caller in row.call_chain() {
+                write!(f, "\n    {}", printable(&caller))?;
+            }
+        }
+        Ok(())
     }
 }

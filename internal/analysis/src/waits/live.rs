@@ -21,18 +21,22 @@ fn is_async_body(frame: &Frame) -> bool {
     symbols::closure_depth(&frame.symbol) > 0 || frame.symbol.starts_with("{async")
 }
 
+/// How many of their outermost frames two stacks have in common.
+pub(super) fn shared_frames(one: &Stack, other: &Stack) -> usize {
+    one.iter().rev().zip(other.iter().rev()).take_while(|(a, b)| (&a.symbol, a.line) == (&b.symbol, b.line)).count()
+}
+
 /// Whether one task cannot be at both awaits.
 ///
 /// An `async` body is suspended at one line only. So two stacks exclude each other if they part at different lines of one
 /// body. The branches of `select!` and `join!` part inside a `poll_fn` instead.
-fn excludes(one: &Stack, other: &Stack) -> bool {
+pub(super) fn excludes(one: &Stack, other: &Stack) -> bool {
     // A recursive stack has been folded, which can hide where two stacks part.
     if one.is_cut() || other.is_cut() {
         return false;
     }
-    let pairs = || one.iter().rev().zip(other.iter().rev());
-    let shared = pairs().take_while(|(a, b)| (&a.symbol, a.line) == (&b.symbol, b.line)).count();
-    let Some((a, b)) = pairs().nth(shared) else { return false };
+    let shared = shared_frames(one, other);
+    let Some((a, b)) = one.iter().rev().zip(other.iter().rev()).nth(shared) else { return false };
     let caller = one.iter().rev().take(shared).next_back();
     let is_in_poll_fn = caller.is_some_and(|caller| caller.symbol.contains("poll_fn"));
     a.symbol == b.symbol && a.line != 0 && b.line != 0 && is_async_body(a) && !is_in_poll_fn

@@ -2,8 +2,7 @@
 
 use crate::frames;
 use crate::text::short_path;
-use pollcatch_stacks::symbols::{self};
-use pollcatch_stacks::{Frame, Stack};
+use pollcatch_stacks::{Frame, Stack, symbols};
 use std::fmt;
 use std::sync::Arc;
 

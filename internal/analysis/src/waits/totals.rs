@@ -2,11 +2,13 @@
 
 use super::growth::History;
 use super::kind::Parent;
-use super::listing::{Listing, ParkedAt, hides_awaits};
+use super::listing::{Describer, Listing, ParkedAt, hides_awaits};
 use super::live::live_awaits;
 use super::place::Place;
+use super::profile::{AwaitProfile, AwaitTotal};
+use super::requests::{LabelTotal, Requests};
+use crate::tally::{Lengths, Tally, sum};
 use crate::text::counted;
-use crate::{Lengths, Tally, sum};
 use foldhash::HashMap;
 use pollcatch_format::{Joins, Limit, Snapshot, Waited};
 use pollcatch_stacks::Stack;
@@ -62,32 +64,30 @@ pub struct Waits {
     /// The longest wait for a lock, a permit or room of which it is not known when it ended.
     pub longest_uncertain: Option<(u64, Place)>,
     episodes: Vec<Episode>,
-    described: HashMap<(Stack, Joins), ParkedAt>,
+    describer: Describer,
+    pub profile: AwaitProfile,
+    requests: Requests,
 }
 
 impl Waits {
     pub fn new(own: &[String]) -> Waits {
-        Waits { own: own.into(), ..Waits::default() }
-    }
-
-    pub(super) fn describe(&mut self, stack: &Stack, joins: Joins) -> &ParkedAt {
-        if self.described.len() >= MAX_PLACES {
-            self.described.clear();
-        }
-        self.described.entry((stack.clone(), joins)).or_insert_with(|| ParkedAt::new(stack, joins, &self.own))
+        Waits { own: own.into(), describer: Describer::new(own), ..Waits::default() }
     }
 
     /// `None` for an idle wait.
     fn queue(&mut self, stack: &Stack, joins: Joins) -> Option<&mut Queue> {
-        let at =
-            Some(self.describe(stack, joins)).filter(|at| at.kind.is_contended() || joins == Joins::QueuedJob)?.clone();
+        let at = Some(self.describer.describe(stack, joins))
+            .filter(|at| at.kind.is_contended() || joins == Joins::QueuedJob)?
+            .clone();
         let key = (at.place.clone(), at.kind);
-        (self.queues.len() < MAX_PLACES || self.queues.contains_key(&key)).then_some(())?;
+        if self.queues.len() >= MAX_PLACES && !self.queues.contains_key(&key) {
+            return None;
+        }
         Some(self.queues.entry(key).or_insert_with(|| Queue { at, ..Queue::default() }))
     }
 
     fn add_uncertain(&mut self, stack: &Stack, length_ns: u64) {
-        let at = self.describe(stack, Joins::Nothing);
+        let at = self.describer.describe(stack, Joins::Nothing);
         if at.kind.is_contended() {
             let this = Some((length_ns, at.place.clone()));
             self.longest_uncertain = self.longest_uncertain.take().max(this);
@@ -99,35 +99,42 @@ impl Waits {
             return self.add_uncertain(&waited.stack, waited.max_ns);
         }
         let [releaser, held_over] = [&waited.releaser, &waited.held_over]
-            .map(|stack| (!stack.is_empty()).then(|| self.describe(stack, Joins::Nothing).place.clone()));
+            .map(|stack| (!stack.is_empty()).then(|| self.describer.describe(stack, Joins::Nothing).place.clone()));
         let Some(queue) = self.queue(&waited.stack, if waited.is_for_pool { Joins::QueuedJob } else { Joins::Nothing })
         else {
             return;
         };
         let total = sum(waited.lengths.iter().map(|&(length, count)| length.saturating_mul(count)));
-        waited.lengths.iter().for_each(|&(length, count)| queue.lengths.add_many(length, count));
+        for &(length, count) in &waited.lengths {
+            queue.lengths.add_many(length, count);
+        }
         queue.lengths.max = queue.lengths.max.max(waited.max_ns);
         queue.longest_ns = queue.longest_ns.max(waited.max_ns);
-        releaser.into_iter().for_each(|place| queue.releasers.add(place, total));
+        if let Some(place) = releaser {
+            queue.releasers.add(place, total);
+        }
         // A holder that came straight from the queue awaited nothing while it held.
-        held_over
-            .into_iter()
-            .filter(|place| *place != queue.at.place)
-            .for_each(|place| queue.held_over.add(place, total));
+        if let Some(place) = held_over.filter(|place| *place != queue.at.place) {
+            queue.held_over.add(place, total);
+        }
         let end_unix_ns = unix_ns.saturating_sub_unsigned(waited.max_ago_ns);
         let episode =
             Episode { run, place: queue.at.place.clone(), what: queue.at.what, end_unix_ns, length_ns: waited.max_ns };
-        self.episodes.extend((self.episodes.len() < MAX_EPISODES).then_some(episode));
+        if self.episodes.len() < MAX_EPISODES {
+            self.episodes.push(episode);
+        }
     }
 
     /// Snapshots may come in any order.
     pub fn add(&mut self, mut snapshot: Snapshot) {
         self.limits.extend(&snapshot.limits);
+        self.profile.add(&snapshot, &mut self.describer);
+        self.requests.add(&snapshot, &mut self.describer);
         for waited in std::mem::take(&mut snapshot.waited) {
             self.add_waited(&waited, snapshot.run, snapshot.unix_ns);
         }
         for (stack, count) in &snapshot.jobs {
-            let place = self.describe(stack, Joins::Nothing).place.clone();
+            let place = self.describer.describe(stack, Joins::Nothing).place.clone();
             self.jobs.add(place, *count);
         }
         let is_pool_full =
@@ -140,7 +147,7 @@ impl Waits {
             let has_no_certain = live.iter().all(|live| !live.is_certain);
             for live in live {
                 let at = live.at;
-                let ParkedAt { place, parent, .. } = self.describe(&at.stack, at.joins).clone();
+                let ParkedAt { place, parent, .. } = self.describer.describe(&at.stack, at.joins).clone();
                 if hides_awaits(parent, &snapshot) && self.hidden.len() < MAX_PLACES {
                     self.hidden.insert(place.clone());
                 }
@@ -162,20 +169,42 @@ impl Waits {
             }
         }
         let process = self.processes.entry(snapshot.run).or_default();
-        process.histories.keys().for_each(|place| _ = counts.entry(place.clone()).or_default());
+        for place in process.histories.keys() {
+            counts.entry(place.clone()).or_default();
+        }
         for (place, count) in counts {
             if process.histories.len() < MAX_PLACES || process.histories.contains_key(&place) {
                 process.histories.entry(place).or_default().add(snapshot.unix_ns, count);
             }
         }
         if snapshot.unix_ns >= process.latest.unix_ns {
+            snapshot.forget_the_past();
             process.latest = snapshot;
         }
     }
 
     /// Where tasks were parked in each process's last snapshot.
     pub fn listing(&self) -> Listing {
-        Listing::new(self.processes.values().map(|process| &process.latest), &self.own)
+        Listing::new(self.latest(), &self.own)
+    }
+
+    fn latest(&self) -> impl Iterator<Item = &Snapshot> {
+        self.processes.values().map(|process| &process.latest)
+    }
+
+    /// Whether every wait was counted, which older releases did not do.
+    pub fn has_profile(&self) -> bool {
+        self.latest().any(|snapshot| snapshot.has_profile)
+    }
+
+    /// Every await with its totals, the most notable first.
+    pub fn awaits(&self) -> Vec<AwaitTotal> {
+        self.profile.totals(self.latest(), &self.own)
+    }
+
+    /// Every label with its requests. The one that took the most time is first.
+    pub fn requests(&self) -> Vec<LabelTotal> {
+        self.requests.totals(self.latest())
     }
 
     /// For a timeline: the longest wait at each line between two snapshots, and those that were stuck in the end.

@@ -64,7 +64,11 @@ impl DebugFiles {
 
     fn add(&mut self, path: &Path, depth: usize) {
         match std::fs::read_dir(path) {
-            Ok(entries) if depth < MAX_DEPTH => entries.flatten().for_each(|entry| self.add(&entry.path(), depth + 1)),
+            Ok(entries) if depth < MAX_DEPTH => {
+                for entry in entries.flatten() {
+                    self.add(&entry.path(), depth + 1);
+                }
+            }
             Ok(_) => {}
             Err(_) if path.is_file() && path.extension().is_some_and(|end| end == "dwp") => {
                 self.packages.push(path.into())

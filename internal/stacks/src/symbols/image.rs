@@ -226,7 +226,9 @@ impl Image {
             (Some((name, ..)), Some(symbol)) if !is_path(name) => *name = symbol,
             _ => {}
         }
-        functions.iter_mut().for_each(qualify);
+        for item in functions.iter_mut() {
+            qualify(item);
+        }
         // The start of a task's `poll` stands for the task, whose future is that function's first generic argument.
         let is_poll = functions.last().is_some_and(|(name, ..)| name.starts_with(pollcatch_tokio_abi::names::RAW_POLL));
         if is_poll

@@ -48,13 +48,17 @@ fn starts(dwarf: &Dwarf) -> Result<Vec<(u64, ObjectFile)>, gimli::Error> {
         let list = list?;
         let Some(header) = headers.get(&list.debug_info_offset().0) else { continue };
         listed.insert(header.debug_abbrev_offset().0);
-        list.entries().flatten().for_each(|entry| add(entry.range(), header.debug_abbrev_offset().0));
+        for entry in list.entries().flatten() {
+            add(entry.range(), header.debug_abbrev_offset().0);
+        }
     }
     // rustc writes those lists, and clang does not.
     let unlisted = headers.into_values().filter(|header| !listed.contains(&header.debug_abbrev_offset().0));
     for unit in unlisted.filter_map(|header| dwarf.unit(header).ok()) {
         let ranges = dwarf.unit_ranges(&unit).into_iter().flatten().map_while(Result::ok);
-        ranges.for_each(|range| add(range, unit.header.debug_abbrev_offset().0));
+        for range in ranges {
+            add(range, unit.header.debug_abbrev_offset().0);
+        }
     }
     starts.sort_unstable();
     starts.dedup_by_key(|(_, file)| *file);
@@ -130,7 +134,9 @@ impl Lines {
     pub(super) fn functions(&self, offset: u64) -> Option<Vec<RawFunction>> {
         let (file, mut indexes) = (self.object_file(offset)?, self.indexes.borrow_mut());
         if indexes.get(&file).is_none_or(|(index, _)| index.is_none()) {
-            indexes.values_mut().filter(|(_, builds)| *builds < MAX_BUILDS).for_each(|(index, _)| *index = None);
+            for (index, _) in indexes.values_mut().filter(|(_, builds)| *builds < MAX_BUILDS) {
+                *index = None;
+            }
             let (index, builds) = indexes.entry(file).or_default();
             (*index, *builds) = (Some(Context::from_dwarf(self.only(file)?).ok()?), *builds + 1);
         }

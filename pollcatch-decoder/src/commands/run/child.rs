@@ -16,7 +16,7 @@ const PASSED_ON: [i32; 10] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2
 /// Processes that the program leaves behind get this long to end.
 const GRACE: Duration = Duration::from_secs(2);
 
-pub(super) struct Ended {
+pub(super) struct ChildEnd {
     status: WaitStatus,
     /// Whether it has left processes running.
     pub(super) has_survivors: bool,
@@ -62,7 +62,7 @@ fn is_stopped(program: Pid) -> bool {
     process::waitid(WaitId::Pid(program), options).is_ok_and(|status| status.is_some())
 }
 
-pub(super) fn run(command: &mut Command) -> Result<Ended> {
+pub(super) fn run(command: &mut Command) -> Result<ChildEnd> {
     // A signal that we were told to ignore, as by `nohup`, must stay ignored in the program.
     let ignored = own_status("SigIgn:").and_then(|mask| u64::from_str_radix(&mask, 16).ok()).unwrap_or(0);
     let caught = PASSED_ON.into_iter().filter(|signal| ignored >> (signal - 1) & 1 == 0).chain([SIGCHLD]);
@@ -112,10 +112,10 @@ pub(super) fn run(command: &mut Command) -> Result<Ended> {
             false => signal_hook::flag::register_conditional_shutdown(signal, 128 + signal, Arc::new(true.into()))?,
         };
     }
-    Ok(Ended { status, has_survivors: reap(child, &mut None) })
+    Ok(ChildEnd { status, has_survivors: reap(child, &mut None) })
 }
 
-impl Ended {
+impl ChildEnd {
     pub(super) fn is_success(&self) -> bool {
         self.status.exit_status() == Some(0)
     }

@@ -69,8 +69,11 @@ fn read_roster(path: &Path) -> Vec<Enrolled> {
 fn recordings(live: &Path, start: SystemTime) -> Vec<(PathBuf, u32)> {
     let stem = format!("{}.", live.file_stem().unwrap_or_default().display());
     let process = |path: &Path| {
-        (path.metadata().ok()?.is_file() && (path == live || path.file_name()?.to_string_lossy().starts_with(&stem)))
-            .then_some(())?;
+        if !(path.metadata().ok()?.is_file()
+            && (path == live || path.file_name()?.to_string_lossy().starts_with(&stem)))
+        {
+            return None;
+        }
         let mut reader = Reader::new(File::open(path).ok()?);
         let chunk = reader.next_chunk().ok()??;
         // The library's clock counts whole microseconds.
@@ -179,7 +182,9 @@ fn conclude(
     let missed =
         enrolled.iter().filter(|process| !recorded.contains(&process.process_id) && process.program != "rustup");
     let problems: BTreeSet<String> = missed.map(problem).collect();
-    problems.iter().for_each(|problem| output::say("warning", problem));
+    for problem in problems.iter() {
+        output::say("warning", problem);
+    }
     if has_survivors {
         let message = format!(
             "the program has left processes running. Each is recorded to {}, or beside it, unless it was forked after its \

@@ -1,11 +1,12 @@
 //! Follows a recording while it is written, and reports on its last minute.
 
 use crate::model::Report;
-use crate::polls::Reading;
+use crate::read::reading::Reading;
 use anyhow::{Context, Result, ensure};
 use asprof_jfr::{Chunk, Reader};
 use pollcatch_analysis::PollExt;
 use pollcatch_analysis::causes::Ranking;
+use pollcatch_analysis::findings;
 use pollcatch_analysis::waits::Waits;
 use pollcatch_format::Snapshot;
 use pollcatch_read::{Analysis, Options};
@@ -104,11 +105,14 @@ impl Follower {
         for mut snapshot in
             self.snapshots.iter().cloned().chain(recent.snapshots).filter(|snapshot| snapshot.run == run)
         {
-            snapshot.waited.retain(|_| snapshot.unix_ns >= since);
+            if snapshot.unix_ns < since {
+                snapshot.forget_the_past();
+            }
             self.debug.name_stacks(snapshot.stacks_mut());
             waits.add(snapshot);
         }
         let reading = Reading::of_period(recent.coverage, waits, kept, (since, end));
-        Report::new(&reading, &ranking.finish(), &self.own, Vec::new())
+        let observed = reading.observe(ranking.finish());
+        Report::new(&reading, &observed, &findings::rank(&observed, &reading.coverage), Vec::new())
     }
 }

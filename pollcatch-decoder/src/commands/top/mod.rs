@@ -10,7 +10,7 @@ use follow::Follower;
 use pollcatch_analysis::text::printable;
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event;
-use rows::Kind;
+use rows::RowKind;
 use screen::Screen;
 use std::collections::HashSet;
 use std::io::IsTerminal;
@@ -82,8 +82,10 @@ fn print_news(follower: &mut Follower) -> Result<()> {
     let mut known: HashSet<String> = HashSet::new();
     loop {
         let (began, report) = (Instant::now(), follower.refresh());
-        let findings =
-            rows::of(&report).into_iter().filter(|row| row.kind != Kind::Parked).map(|row| (row.id, row.line));
+        let findings = rows::of(&report)
+            .into_iter()
+            .filter(|row| matches!(row.kind, RowKind::Stuck | RowKind::Finding))
+            .map(|row| (row.id, row.line));
         let blind_spots = report.blind_spots.iter().map(|alert| (alert.clone(), alert.clone()));
         let (findings, time) =
             (blind_spots.chain(findings).collect::<Vec<_>>(), output::utc(report.period.end_unix_ns, 0));

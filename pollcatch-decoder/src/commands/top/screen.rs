@@ -1,6 +1,6 @@
 //! Draws the rows, and takes the keys.
 
-use super::rows::{Kind, Row};
+use super::rows::{RowKind, TopRow};
 use crate::model::Report;
 use pollcatch_analysis::text::{Nanos, printable};
 use ratatui::Frame;
@@ -15,10 +15,10 @@ use std::time::SystemTime;
 pub(super) struct Screen {
     head: Vec<String>,
     end_unix_ns: i64,
-    rows: Vec<Row>,
+    rows: Vec<TopRow>,
     selected: usize,
     /// The row whose stack is shown, and how far that is scrolled.
-    opened: Option<(Row, u16)>,
+    opened: Option<(TopRow, u16)>,
 }
 
 fn plain(text: &str) -> Line<'static> {
@@ -26,11 +26,13 @@ fn plain(text: &str) -> Line<'static> {
 }
 
 impl Screen {
-    pub(super) fn update(&mut self, report: &Report, rows: Vec<Row>) {
-        let find = |wanted: &Row| rows.iter().position(|row| row.id == wanted.id);
+    pub(super) fn update(&mut self, report: &Report, rows: Vec<TopRow>) {
+        let find = |wanted: &TopRow| rows.iter().position(|row| row.id == wanted.id);
         // The first row is always the worst, so a selection that has not been moved stays there.
         self.selected = self.rows.get(self.selected).filter(|_| self.selected > 0).and_then(find).unwrap_or(0);
-        self.opened.iter_mut().for_each(|(row, _)| *row = find(row).map_or(row.clone(), |index| rows[index].clone()));
+        if let Some((row, _)) = &mut self.opened {
+            *row = find(row).map_or(row.clone(), |index| rows[index].clone());
+        }
         self.head = report.verdict.iter().chain(&report.alerts).cloned().collect();
         (self.end_unix_ns, self.rows) = (report.period.end_unix_ns, rows);
     }
@@ -82,10 +84,12 @@ impl Screen {
                 [plain(&row.line).bold()].into_iter().chain(row.details.iter().map(|text| plain(text))).collect();
             return frame.render_widget(Paragraph::new(lines).wrap(Wrap { trim: false }).scroll((*scroll, 0)), body);
         }
-        let line = |row: &Row| match row.kind {
-            Kind::Stuck => plain(&row.line).red().bold(),
-            Kind::Finding => plain(&row.line).yellow(),
-            Kind::Parked => plain(&format!("parked: {}", row.line)),
+        let line = |row: &TopRow| match row.kind {
+            RowKind::Stuck => plain(&row.line).red().bold(),
+            RowKind::Finding => plain(&row.line).yellow(),
+            RowKind::Requests => plain(&row.line),
+            RowKind::Await => plain(&format!("waited: {}", row.line)),
+            RowKind::Parked => plain(&format!("parked: {}", row.line)),
         };
         let list = List::new(self.rows.iter().map(line)).highlight_style(Style::new().reversed());
         frame.render_stateful_widget(list, body, &mut ListState::default().with_selected(Some(self.selected)));

@@ -15,7 +15,7 @@ mod unwind;
 mod waits;
 
 pub(crate) use modules::describe;
-pub(crate) use own::{OwnStack, Shape, Walker, prepare_own_unwinding};
-pub(crate) use reader::{Reader, cpu_time, threads};
+pub(crate) use own::{OwnStack, StackShape, Walker, prepare_own_unwinding};
+pub(crate) use reader::{ThreadReader, cpu_time, threads};
 pub(crate) use running::{Guest, SampleBuffer, Timer};
 pub(crate) use waits::has_epoll;

@@ -42,18 +42,18 @@ pub(crate) fn describe(object: &Object) -> Module {
 }
 
 /// The bytes from `address` to the end of its segment, or to `end`.
-fn table(object: &Object, address: u64, end: u64) -> Option<Table> {
+fn table(object: &Object, address: u64, end: u64) -> Option<ModuleTable> {
     let len = readable_len(object, address)?.min(end.checked_sub(address)?);
     let is_constant = !object.segments(libc::PT_LOAD, libc::PF_W).any(|segment| segment.contains(&address));
     let bytes = if object.is_program && is_constant {
         // SAFETY: the program is never unloaded, and this segment is never written.
-        Bytes::Mapped(unsafe { std::slice::from_raw_parts(address as *const u8, len as usize) })
+        SectionBytes::Mapped(unsafe { std::slice::from_raw_parts(address as *const u8, len as usize) })
     } else {
         // SAFETY: `len` was cut to a readable segment, and the object is held loaded. `records_len` only reads.
         let len = unsafe { object.while_loaded(|| records_len(object, address, len)) }?;
-        Bytes::Copied(copy_of(object, address, len)?.into())
+        SectionBytes::Copied(copy_of(object, address, len)?.into())
     };
-    Some(Table { address, bytes })
+    Some(ModuleTable { address, bytes })
 }
 
 /// How far a run of records, each after its length, goes. It spares copying the constants that follow a table.
@@ -77,31 +77,31 @@ unsafe fn records_len(object: &Object, start: u64, most: u64) -> u64 {
 }
 
 #[derive(Clone)]
-pub(super) enum Bytes {
+pub(super) enum SectionBytes {
     Mapped(&'static [u8]),
     Copied(Arc<[u8]>),
 }
 
-impl Default for Bytes {
-    fn default() -> Bytes {
-        Bytes::Mapped(&[])
+impl Default for SectionBytes {
+    fn default() -> SectionBytes {
+        SectionBytes::Mapped(&[])
     }
 }
 
-impl Deref for Bytes {
+impl Deref for SectionBytes {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
         match self {
-            Bytes::Mapped(bytes) => bytes,
-            Bytes::Copied(bytes) => bytes,
+            SectionBytes::Mapped(bytes) => bytes,
+            SectionBytes::Copied(bytes) => bytes,
         }
     }
 }
 
-pub(super) struct Table {
+pub(super) struct ModuleTable {
     pub(super) address: u64,
-    pub(super) bytes: Bytes,
+    pub(super) bytes: SectionBytes,
 }
 
 /// A module's code, and how to unwind through it.
@@ -110,13 +110,13 @@ pub(super) struct Loaded {
     pub(super) bias: u64,
     pub(super) code: Range<u64>,
     /// `.eh_frame_hdr` and `.eh_frame`.
-    pub(super) tables: Option<(Table, Table)>,
+    pub(super) tables: Option<(ModuleTable, ModuleTable)>,
 }
 
 impl Loaded {
-    pub(super) fn for_framehop(&self) -> Option<framehop::Module<Bytes>> {
+    pub(super) fn for_framehop(&self) -> Option<framehop::Module<SectionBytes>> {
         let (header, frames) = self.tables.as_ref()?;
-        let range = |table: &Table| {
+        let range = |table: &ModuleTable| {
             let start = table.address.wrapping_sub(self.bias);
             Some(start..start + table.bytes.len() as u64)
         };

@@ -3,7 +3,7 @@
 //! That call can come with little stack left, and under any of the program's locks. So the unwinding runs on a spare
 //! stack, by tables that were found at the start, and takes no lock of the loader's.
 
-use super::modules::{self, Bytes};
+use super::modules::{self, SectionBytes};
 use super::{arch, running};
 use crate::os;
 use framehop::{FrameAddress, Unwinder as _};
@@ -20,7 +20,7 @@ const SPARE_STACK_LEN: usize = 256 << 10;
 const GUARD_LEN: usize = 64 << 10;
 
 /// The unwind tables of the code that runs in a task's poll, and where that code is.
-static TABLES: OnceLock<(arch::Unwinder<Bytes>, Vec<Range<u64>>)> = OnceLock::new();
+static TABLES: OnceLock<(arch::Unwinder<SectionBytes>, Vec<Range<u64>>)> = OnceLock::new();
 
 /// Finds the unwind tables of our own code, and of the object that has this address. Neither may ever be unloaded.
 pub(crate) fn prepare_own_unwinding(program_code: u64) {
@@ -49,7 +49,7 @@ pub(crate) struct OwnStack {
 }
 
 /// The return addresses in a stack, the innermost first, each after its offset from the stack's origin.
-pub(crate) struct Shape {
+pub(crate) struct StackShape {
     depth: usize,
     returns: Box<[(usize, u64)]>,
 }
@@ -71,7 +71,7 @@ impl OwnStack {
 
     /// Each return address fixes where the next one is, so no word is read that is not one.
     #[inline(always)]
-    pub(crate) fn has_shape(self, shape: &Shape) -> bool {
+    pub(crate) fn has_shape(self, shape: &StackShape) -> bool {
         // SAFETY: each offset is aligned and under the shape's depth, so the word lies between two open frames.
         let word = |offset: usize| unsafe { ((self.origin + offset) as *const u64).read_volatile() };
         self.depth == shape.depth && shape.returns.iter().all(|&(offset, expected)| word(offset) == expected)
@@ -129,8 +129,8 @@ impl Walk {
         walk
     }
 
-    pub(crate) fn shape(&self) -> Shape {
-        Shape { depth: self.depth, returns: self.returns.as_slice().into() }
+    pub(crate) fn shape(&self) -> StackShape {
+        StackShape { depth: self.depth, returns: self.returns.as_slice().into() }
     }
 
     /// `pc`, `sp` and `fp` are of a frame inside the stack's origin, which has just made a call.

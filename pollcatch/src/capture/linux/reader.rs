@@ -30,7 +30,7 @@ pub(crate) fn threads() -> Vec<u32> {
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
 }
 
-pub(crate) struct Reader {
+pub(crate) struct ThreadReader {
     unwinder: Unwinder,
     /// The `syscall` files last read, the oldest first. One is closed before another is opened, so that opening works
     /// when the process has no descriptor to spare, and does not wait while the kernel grows its table.
@@ -40,18 +40,24 @@ pub(crate) struct Reader {
     stack: Vec<u8>,
 }
 
-impl Reader {
+impl ThreadReader {
     /// It holds this many descriptors.
-    pub(crate) fn new(descriptors: usize) -> Reader {
-        let mut reader =
-            Reader { unwinder: Unwinder::default(), files: VecDeque::new(), capacity: descriptors, stack: Vec::new() };
+    pub(crate) fn new(descriptors: usize) -> ThreadReader {
+        let mut reader = ThreadReader {
+            unwinder: Unwinder::default(),
+            files: VecDeque::new(),
+            capacity: descriptors,
+            stack: Vec::new(),
+        };
         reader.reserve_descriptors();
         reader
     }
 
     fn reserve_descriptors(&mut self) {
         for _ in self.files.len()..self.capacity {
-            File::open("/proc/self/stat").into_iter().for_each(|file| self.files.push_front((0, Kept::new(file))));
+            if let Ok(file) = File::open("/proc/self/stat") {
+                self.files.push_front((0, Kept::new(file)));
+            }
         }
     }
 
@@ -109,7 +115,9 @@ impl Reader {
         let copied = os::read(base, &mut self.stack);
         self.stack.truncate(copied);
         let wait = call.wait(thread, targets);
-        (self.state(thread)? == State::Blocked(Some(*call)) && cpu_time(thread)? == cpu).then_some(())?;
+        if self.state(thread)? != State::Blocked(Some(*call)) || cpu_time(thread)? != cpu {
+            return None;
+        }
         let registers = Registers { pc: call.pc, sp: call.sp, fp: None, lr: None };
         let trace = (copied > 0)
             .then(|| self.unwinder.unwind(registers, Copied { base, bytes: &self.stack }, call.number >= 0));
@@ -121,7 +129,7 @@ impl Reader {
         &mut self,
         buffer: &SampleBuffer,
         mut wanted: impl FnMut(&Hit) -> bool,
-        mut visit: impl FnMut(Hit, Trace, &Reader),
+        mut visit: impl FnMut(Hit, Trace, &ThreadReader),
     ) {
         buffer.empty(|mut hit, registers, stack| {
             if !wanted(&hit) {

@@ -28,18 +28,18 @@ const IN_USE: u8 = 1;
 const FULL: u8 = 2;
 
 #[derive(Clone, Copy, Default)]
-struct Header {
+struct SampleHeader {
     hit: Hit,
     registers: Registers,
     base: u64,
     len: usize,
 }
 
-/// One sample. Whoever has moved `state` to `IN_USE` owns the header, and the letter's part of the buffer's pages.
+/// One sample. Whoever has moved `state` to `IN_USE` owns the header, and the entry's part of the buffer's pages.
 #[derive(Default)]
 struct BufferedSample {
     state: AtomicU8,
-    header: UnsafeCell<Header>,
+    header: UnsafeCell<SampleHeader>,
 }
 
 // SAFETY: `state` gives the header to one thread at a time.
@@ -55,7 +55,7 @@ impl BufferedSample {
 #[derive(Default)]
 pub(crate) struct SampleBuffer {
     entries: [BufferedSample; BUFFERED_SAMPLES],
-    /// A guard, a signal stack, and each letter's copy. It is never unmapped.
+    /// A guard, a signal stack, and each entry's copy. It is never unmapped.
     pages: OnceLock<Option<usize>>,
     thread: AtomicU32,
     /// The top of the thread's stack, or 0.
@@ -105,8 +105,8 @@ impl SampleBuffer {
         })
     }
 
-    fn copy_of(&self, letter: usize) -> Option<*mut u8> {
-        Some(((*self.pages.get()?)? + GUARD_LEN + SIGNAL_STACK_LEN + letter * COPY_LEN) as *mut u8)
+    fn copy_of(&self, entry: usize) -> Option<*mut u8> {
+        Some(((*self.pages.get()?)? + GUARD_LEN + SIGNAL_STACK_LEN + entry * COPY_LEN) as *mut u8)
     }
 
     /// Makes this the calling thread's, unless it is another's, and returns a timer for the thread that is not yet set.
@@ -175,16 +175,16 @@ impl SampleBuffer {
 
     /// Hands over each sample, in no order.
     pub(super) fn empty(&self, mut visit: impl FnMut(Hit, Registers, Copied<'_>)) {
-        for (index, letter) in self.entries.iter().enumerate().filter(|(_, letter)| letter.claim(FULL)) {
+        for (index, entry) in self.entries.iter().enumerate().filter(|(_, entry)| entry.claim(FULL)) {
             if let Some(copy) = self.copy_of(index) {
-                // SAFETY: the letter is claimed, and the handler filled that much of its copy.
+                // SAFETY: the entry is claimed, and the handler filled that much of its copy.
                 let (header, bytes) = unsafe {
-                    let header = *letter.header.get();
+                    let header = *entry.header.get();
                     (header, std::slice::from_raw_parts(copy, header.len))
                 };
                 visit(header.hit, header.registers, Copied { base: header.base, bytes });
             }
-            letter.state.store(EMPTY, Release);
+            entry.state.store(EMPTY, Release);
         }
     }
 
@@ -198,10 +198,10 @@ impl SampleBuffer {
     /// Runs in the handler, on the sampled thread. `stack` has the bounds of that thread's stack, or is empty.
     fn post(&self, mut hit: Hit, registers: Registers, stack: std::ops::Range<u64>) {
         hit.gap = self.cpu_since_last(hit.cpu.as_nanos() as u64);
-        let Some(index) = self.entries.iter().position(|letter| letter.claim(EMPTY)) else { return };
+        let Some(index) = self.entries.iter().position(|entry| entry.claim(EMPTY)) else { return };
         let (mut base, mut len) = (registers.sp.saturating_sub(arch::RED_ZONE), 0);
         if let Some(copy) = self.copy_of(index) {
-            // SAFETY: the letter is claimed, and its copy has COPY_LEN bytes. The calling thread's own stack is mapped
+            // SAFETY: the entry is claimed, and its copy has COPY_LEN bytes. The calling thread's own stack is mapped
             // from its stack pointer up. Any other stack, such as a coroutine's, is left to the kernel to read.
             unsafe {
                 if stack.contains(&registers.sp) {
@@ -218,8 +218,8 @@ impl SampleBuffer {
                 }
             }
         }
-        // SAFETY: the letter is claimed.
-        unsafe { *self.entries[index].header.get() = Header { hit, registers, base, len } };
+        // SAFETY: the entry is claimed.
+        unsafe { *self.entries[index].header.get() = SampleHeader { hit, registers, base, len } };
         self.entries[index].state.store(FULL, Release);
     }
 }
@@ -303,12 +303,16 @@ pub(crate) struct Guest {
 impl Guest {
     /// `None` if too many are being sampled, or it cannot be done harmlessly.
     pub(crate) fn invite(thread: u32) -> Option<Guest> {
-        (sampling::is_intact() && sampling::has_harmless_timers()).then_some(())?;
+        if !sampling::is_intact() || !sampling::has_harmless_timers() {
+            return None;
+        }
         // A signal that the thread blocks would stay pending, and interrupt a later `ppoll` or `sigwait`.
         let status = std::fs::read_to_string(format!("/proc/self/task/{thread}/status")).ok()?;
         let blocked =
             u64::from_str_radix(status.lines().find_map(|line| line.strip_prefix("SigBlk:"))?.trim(), 16).ok()?;
-        ((blocked >> (sampling::signal()? - 1)) & 1 == 0).then_some(())?;
+        if (blocked >> (sampling::signal()? - 1)) & 1 != 0 {
+            return None;
+        }
         let is_free = |buffer: &&SampleBuffer| {
             buffer.map_pages().is_some() && buffer.thread.compare_exchange(0, thread, Release, Relaxed).is_ok()
         };

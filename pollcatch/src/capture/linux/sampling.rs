@@ -46,7 +46,9 @@ pub(super) fn install(on_signal: unsafe extern "C" fn(c_int, *mut libc::siginfo_
         libc::sigaction(signal, &action, ptr::null_mut()) == 0
     });
     HANDLER.store(handler_code, Relaxed);
-    installed.inspect(|&signal| SIGNAL.store(signal, Relaxed));
+    if let Some(signal) = installed {
+        SIGNAL.store(signal, Relaxed);
+    }
 }
 
 /// Whether the handler is still ours.

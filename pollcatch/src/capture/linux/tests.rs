@@ -2,7 +2,7 @@
 
 use super::arch;
 use super::memory::{Copied, Registers};
-use super::reader::Reader;
+use super::reader::ThreadReader;
 use super::unwind::Unwinder;
 use crate::capture::{State, Trace};
 use std::hint::black_box;
@@ -141,7 +141,7 @@ fn waiting(wait: fn()) -> (u32, u64) {
         wait();
     });
     let (thread, top) = ready.recv().unwrap();
-    let (mut reader, mut cpu, mut since) = (Reader::new(1), None, Instant::now());
+    let (mut reader, mut cpu, mut since) = (ThreadReader::new(1), None, Instant::now());
     while since.elapsed() < Duration::from_millis(200) {
         std::thread::sleep(Duration::from_millis(5));
         let last = std::mem::replace(&mut cpu, super::cpu_time(thread));
@@ -181,7 +181,7 @@ fn a_saved_context_with_only_its_stack_pointer_and_program_counter_gives_the_tru
 #[test]
 fn a_stack_read_from_outside_is_the_true_one() {
     for (name, wait) in WAITS {
-        let ((thread, top), mut reader) = (waiting(wait), Reader::new(1));
+        let ((thread, top), mut reader) = (waiting(wait), ThreadReader::new(1));
         let Some(State::Blocked(Some(call))) = reader.state(thread) else { panic!("{name} is not blocked") };
         let (found, _) = reader.stack(thread, &call, Some(top), true).unwrap();
         let (registers, bytes) = true_context(thread, top);
@@ -232,9 +232,9 @@ fn random_stacks_and_registers_never_crash_or_hang_the_unwinder() {
             _ => real_words[random.usize(..real_words.len())].wrapping_add(random.u64(..2) * random.u64(..512)),
         };
         let mut words = real_words.clone();
-        words
-            .iter_mut()
-            .for_each(|kept| *kept = if random.u32(..100) < round % 101 { word(&mut random) } else { *kept });
+        for kept in words.iter_mut() {
+            *kept = if random.u32(..100) < round % 101 { word(&mut random) } else { *kept };
+        }
         let bytes: Vec<u8> =
             words.iter().flat_map(|word| word.to_ne_bytes()).take(random.usize(..2 * real_bytes.len())).collect();
         let pc = if random.bool() { real.pc } else { word(&mut random) };

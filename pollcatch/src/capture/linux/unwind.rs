@@ -6,7 +6,7 @@
 
 use super::arch;
 use super::memory::{Copied, Registers};
-use super::modules::{self, Bytes, Loaded};
+use super::modules::{self, Loaded, SectionBytes};
 use crate::capture::{Step, Trace};
 use framehop::{FrameAddress, Unwinder as _};
 use gimli::{CfaRule, EvaluationResult, RegisterRule, UnwindSection};
@@ -35,7 +35,7 @@ enum Base {
 
 /// What the unwind table says of one address.
 #[derive(Clone)]
-struct Row {
+struct UnwindRow {
     step: Step,
     function: Range<u64>,
     base: Base,
@@ -58,11 +58,11 @@ enum End {
 
 #[derive(Default)]
 pub(super) struct Unwinder {
-    framehop: arch::Unwinder<Bytes>,
+    framehop: arch::Unwinder<SectionBytes>,
     cache: arch::Cache,
     modules: Vec<Loaded>,
     generation: u64,
-    rows: HashMap<u64, Row, foldhash::fast::FixedState>,
+    rows: HashMap<u64, UnwindRow, foldhash::fast::FixedState>,
     offsets: HashMap<u64, Range<u64>, foldhash::fast::FixedState>,
     calls: HashMap<u64, Option<u64>, foldhash::fast::FixedState>,
     /// By a function's module and start, and its caller's frame.
@@ -78,14 +78,18 @@ impl Unwinder {
         }
         let mut steps = Vec::with_capacity(64);
         let end = self.walk(registers, true, stack, &mut steps);
-        steps.iter_mut().take(after_call.into()).for_each(|step| step.offset = step.offset.saturating_sub(1));
+        for step in steps.iter_mut().take(after_call.into()) {
+            step.offset = step.offset.saturating_sub(1);
+        }
         for index in (1..steps.len()).rev() {
             let key = (steps[index - 1].module, steps[index - 1].function, steps[index]);
             let jump = self.jumps.get(&key).copied().unwrap_or_else(|| {
                 let jump = self.find_jump(steps[index - 1], steps[index]);
                 *self.jumps.entry(key).or_insert(jump)
             });
-            jump.inspect(|&jump| steps.insert(index, jump));
+            if let Some(jump) = jump {
+                steps.insert(index, jump);
+            }
         }
         Trace { steps: steps.into(), whole: end == End::Outermost }
     }
@@ -106,7 +110,9 @@ impl Unwinder {
         let function = self.row(called).function;
         // The PLT has one table entry for all of its stubs.
         let is_stub = function.end - function.start > 16 && arch::through_stub(called) != called;
-        (function.start == called && !is_stub).then_some(())?;
+        if function.start != called || is_stub {
+            return None;
+        }
         let leads_there = |&(_, to): &(u64, u64)| {
             to == entry || (!function.contains(&to) && self.module(to).is_some() && arch::through_stub(to) == entry)
         };
@@ -224,7 +230,7 @@ impl Unwinder {
     /// A stale record can pass either test, so the walk is cut unless just one does.
     fn find_frame(
         &mut self,
-        row: &Row,
+        row: &UnwindRow,
         registers: Registers,
         is_leaf: bool,
         stack: Copied<'_>,
@@ -261,7 +267,7 @@ impl Unwinder {
     /// On aarch64 a leaf such as `syscall` keeps its return address in a register that the kernel does not give.
     ///
     /// Its caller is the function whose frame record lies just where that function's prologue would have put it.
-    fn find_caller(&mut self, leaf: &Row, registers: Registers, stack: Copied<'_>, steps: &mut Vec<Step>) -> End {
+    fn find_caller(&mut self, leaf: &UnwindRow, registers: Registers, stack: Copied<'_>, steps: &mut Vec<Step>) -> End {
         let Ok(Registers { sp, .. }) = self.step(&Registers { lr: Some(1), ..registers }, true, stack) else {
             return End::Lost;
         };
@@ -269,7 +275,9 @@ impl Unwinder {
             let target = self.call_before(stack.word(sp.checked_add(offset + 8)?)?)?;
             let function =
                 Some(self.row(target).function).filter(|function| function.start == target && target != 0)?;
-            (arch::frame_offsets(&function, 0, 0, 0) == (offset..offset + 1)).then_some(())?;
+            if arch::frame_offsets(&function, 0, 0, 0) != (offset..offset + 1) {
+                return None;
+            }
             let sites = arch::call_sites(&function);
             let calling =
                 |wanted: u64| sites.iter().copied().filter(|&site| callee_before(site) == Some(wanted)).collect();
@@ -279,7 +287,9 @@ impl Unwinder {
             let (mut outer, end) =
                 self.try_walk(Registers { pc: *calls.first()?, sp, fp: Some(sp + offset), lr: None }, false, stack)?;
             // With several calls to choose from, the function is known but the line is not.
-            outer.iter_mut().take((calls.len() > 1).into()).for_each(|step| step.offset = step.function);
+            for step in outer.iter_mut().take((calls.len() > 1).into()) {
+                step.offset = step.function;
+            }
             Some((outer, end))
         });
         let (Some((outer, end)), None) = (walks.next(), walks.next()) else { return End::Lost };
@@ -298,14 +308,14 @@ impl Unwinder {
         self.modules.iter().find(|module| module.code.contains(&address))
     }
 
-    fn row(&mut self, address: u64) -> Row {
+    fn row(&mut self, address: u64) -> UnwindRow {
         if let Some(row) = self.rows.get(&address) {
             return row.clone();
         }
         let module = self.module(address);
         let offset = module.map_or(0, |module| address.wrapping_sub(module.bias) as u32);
         let step = Step { module: module.map_or(0, |module| module.number), offset, function: offset };
-        let unknown = Row {
+        let unknown = UnwindRow {
             step,
             function: 0..0,
             base: Base::Unusable,
@@ -326,7 +336,7 @@ fn callee_before(address: u64) -> Option<u64> {
     arch::call_before(address).map(arch::through_stub)
 }
 
-fn read_row(module: &Loaded, address: u64, step: Step) -> Option<Row> {
+fn read_row(module: &Loaded, address: u64, step: Step) -> Option<UnwindRow> {
     let (header, frames) = module.tables.as_ref()?;
     let bases = gimli::BaseAddresses::default().set_eh_frame_hdr(header.address).set_eh_frame(frames.address);
     let section = gimli::EhFrame::new(&frames.bytes, gimli::NativeEndian);
@@ -360,7 +370,7 @@ fn read_row(module: &Loaded, address: u64, step: Step) -> Option<Row> {
         let is_pushed = |(register, rule): &&(_, _)| {
             matches!(rule, RegisterRule::Offset(_)) && ![arch::FP, arch::RA].contains(register)
         };
-        return Some(Row {
+        return Some(UnwindRow {
             step: Step { function: entry.initial_address().wrapping_sub(module.bias) as u32, ..step },
             function: entry.initial_address()..entry.end_address(),
             base,
@@ -373,7 +383,7 @@ fn read_row(module: &Loaded, address: u64, step: Step) -> Option<Row> {
 }
 
 fn step_by_expression(
-    row: &Row,
+    row: &UnwindRow,
     code: &[u8],
     encoding: gimli::Encoding,
     registers: &Registers,

@@ -6,7 +6,7 @@ use pollcatch_format::{Wait, WaitKind};
 use std::net::{IpAddr, SocketAddr};
 
 /// How a call names what it waits on.
-enum Subject {
+enum CallSubject {
     Known(WaitKind),
     /// The first argument is a descriptor, or points to a list or a set of them.
     Descriptor,
@@ -22,8 +22,8 @@ enum Subject {
 const SENDFILE: i64 = if cfg!(target_arch = "x86_64") { 40 } else { 71 };
 const RENAMEAT: i64 = if cfg!(target_arch = "x86_64") { 264 } else { 38 };
 
-fn subject(number: i64) -> Subject {
-    use Subject::{Connect, Descriptor, Known, Path, PollList, SelectSets};
+fn subject(number: i64) -> CallSubject {
+    use CallSubject::{Connect, Descriptor, Known, Path, PollList, SelectSets};
     use libc::*;
     #[allow(non_upper_case_globals)]
     match number {
@@ -136,15 +136,15 @@ impl Call {
         };
         let on_descriptor = |fd: Option<i32>| fd.map_or((WaitKind::Sleep, None), describe);
         let (kind, target) = match subject(self.number) {
-            Subject::Known(kind) => (kind, None),
-            Subject::Descriptor => describe(first as i32),
-            Subject::PollList => on_descriptor(read_array(first).filter(|_| second > 0).map(i32::from_ne_bytes)),
-            Subject::SelectSets => on_descriptor(lowest_bit(second).or_else(|| lowest_bit(third))),
-            Subject::Path(index) => {
+            CallSubject::Known(kind) => (kind, None),
+            CallSubject::Descriptor => describe(first as i32),
+            CallSubject::PollList => on_descriptor(read_array(first).filter(|_| second > 0).map(i32::from_ne_bytes)),
+            CallSubject::SelectSets => on_descriptor(lowest_bit(second).or_else(|| lowest_bit(third))),
+            CallSubject::Path(index) => {
                 let kind = if is_opening_fifo(thread) { WaitKind::Pipe } else { WaitKind::File };
                 (kind, targets.then(|| c_string(&bytes_at(self.arguments[index], 512))).flatten())
             }
-            Subject::Connect => (WaitKind::Socket, peer(&bytes_at(second, third.min(128)))),
+            CallSubject::Connect => (WaitKind::Socket, peer(&bytes_at(second, third.min(128)))),
         };
         // `stdout` and `stderr` are not the host's data.
         Wait {
@@ -156,7 +156,7 @@ impl Call {
     /// What it waits on, as far as the call's number says.
     pub(crate) fn kind(&self) -> WaitKind {
         match subject(self.number) {
-            Subject::Known(kind) => kind,
+            CallSubject::Known(kind) => kind,
             _ => WaitKind::Other,
         }
     }

@@ -22,7 +22,11 @@ impl Sink for Counting {
     fn poll(&mut self, long: &LongPoll) {
         let (poll, mut counters) = (&long.poll, self.counters.lock());
         let key = (poll.thread_id, poll.start_unix_ns);
-        _ = if !poll.finished && long.counts() { self.stuck.insert(key) } else { self.stuck.remove(&key) };
+        if !poll.finished && long.counts() {
+            self.stuck.insert(key);
+        } else {
+            self.stuck.remove(&key);
+        }
         counters.stuck = self.stuck.len() as u64;
         if poll.finished && long.counts() {
             counters.long_polls += 1;

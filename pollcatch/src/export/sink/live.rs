@@ -3,12 +3,15 @@
 use super::Sink;
 use crate::bucket::Bucket;
 use crate::clock::{self, Rate};
+use crate::export::live_waits::Outlier;
 use crate::export::long_poll::LongPoll;
 use crate::export::wait_finding::WaitFinding;
 use crate::state::SharedCounters;
 use crate::state::threads;
 use crate::warn::shielded;
 use asprof::Error;
+#[cfg(feature = "tracing")]
+use pollcatch_analysis::{findings::words, text::printable};
 use std::sync::mpsc::{self, SyncSender};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -80,24 +83,45 @@ impl Sink for Log {
             count = wait.count(),
             longest_us = wait.longest().as_micros() as u64,
             "{}",
-            pollcatch_analysis::text::printable(&wait.0.headline)
+            printable(&words::of_waits(&wait.0).headline)
+        );
+    }
+
+    fn slow_request(&mut self, Outlier { slowest, usual_ns }: &Outlier) {
+        let (request, place) = (&slowest.request, slowest.parts.first().map(|part| &part.at.place));
+        let wording = words::of_slowest(slowest, &format!("slow request {}", request.label));
+        let text: Vec<&str> =
+            [&wording.headline].into_iter().chain(wording.details.first()).map(String::as_str).collect();
+        tracing::warn!(
+            target: "pollcatch",
+            label = &*request.label,
+            duration_us = request.duration_ns() / 1000,
+            usual_us = usual_ns / 1000,
+            function = place.map(|place| place.function.as_str()),
+            file = place.and_then(|place| place.file.as_deref()),
+            line = place.and_then(|place| place.line),
+            "{}",
+            printable(&text.join("; "))
         );
     }
 }
 
-pub(crate) enum Report {
+pub(crate) enum Delivery {
     Poll(Box<LongPoll>),
     Wait(Box<WaitFinding>),
+    SlowRequest(Box<Outlier>),
     Error(Error),
 }
 
 /// Passes polls on to the sinks on the other thread, as far as the limit allows.
 pub(crate) struct Live {
     counters: SharedCounters,
-    pub(crate) channel: SyncSender<Report>,
+    pub(crate) channel: SyncSender<Delivery>,
     per_second: u64,
-    /// For ordinary polls, and for those that were stuck, so that the first crowd out none of the second.
-    buckets: [Bucket; 2],
+    /// Each kind of report has a limit of its own, so that none crowds out another.
+    ordinary_polls: Bucket,
+    stuck_polls: Bucket,
+    slow_requests: Bucket,
 }
 
 impl Live {
@@ -108,20 +132,50 @@ impl Live {
         per_second: u32,
     ) -> Result<(Live, JoinHandle<()>), Error> {
         let (channel, reports) = mpsc::sync_channel((per_second as usize).saturating_mul(6).clamp(32, 4096));
-        let deliver = move |report: Report| match report {
-            Report::Poll(poll) => sinks.iter_mut().for_each(|sink| shielded(|| sink.poll(&poll))),
-            Report::Wait(finding) => sinks.iter_mut().for_each(|sink| shielded(|| sink.wait(&finding))),
-            Report::Error(error) => on_error.iter_mut().for_each(|callback| shielded(|| callback(&error))),
+        let deliver = move || {
+            for report in reports {
+                if let (Delivery::Error(error), Some(callback)) = (&report, &mut on_error) {
+                    shielded(|| callback(error));
+                }
+                for sink in &mut sinks {
+                    shielded(|| match &report {
+                        Delivery::Poll(poll) => sink.poll(poll),
+                        Delivery::Wait(finding) => sink.wait(finding),
+                        Delivery::SlowRequest(outlier) => sink.slow_request(outlier),
+                        Delivery::Error(_) => {}
+                    });
+                }
+            }
         };
-        let thread = threads::spawn("pollcatch-live", move || reports.into_iter().for_each(deliver))?;
+        let thread = threads::spawn("pollcatch-live", deliver)?;
         let (counters, per_second) = (counters.clone(), per_second.into());
-        Ok((Live { counters, channel, per_second, buckets: Default::default() }, thread))
+        Ok((
+            Live {
+                counters,
+                channel,
+                per_second,
+                ordinary_polls: Bucket::default(),
+                stuck_polls: Bucket::default(),
+                slow_requests: Bucket::default(),
+            },
+            thread,
+        ))
     }
 }
 
+fn take(bucket: &mut Bucket, per_second: u64) -> bool {
+    bucket.take(clock::now(), Rate::get().ticks(Duration::from_secs(1)) / per_second, BURST_SECONDS * per_second)
+}
+
 impl Sink for Live {
+    fn slow_request(&mut self, outlier: &Outlier) {
+        if take(&mut self.slow_requests, self.per_second) {
+            let _ = self.channel.try_send(Delivery::SlowRequest(outlier.clone().into()));
+        }
+    }
+
     fn wait(&mut self, finding: &WaitFinding) {
-        let is_skipped = self.channel.try_send(Report::Wait(finding.clone().into())).is_err();
+        let is_skipped = self.channel.try_send(Delivery::Wait(finding.clone().into())).is_err();
         self.counters.lock().reports_skipped += u64::from(is_skipped);
     }
 
@@ -129,9 +183,9 @@ impl Sink for Live {
         if !poll.counts() {
             return;
         }
-        let (bucket, burst) = (&mut self.buckets[usize::from(poll.poll.was_stuck)], BURST_SECONDS * self.per_second);
-        let is_allowed = bucket.take(clock::now(), Rate::get().ticks(Duration::from_secs(1)) / self.per_second, burst);
-        if !is_allowed || self.channel.try_send(Report::Poll(poll.clone().into())).is_err() {
+        let bucket = if poll.poll.was_stuck { &mut self.stuck_polls } else { &mut self.ordinary_polls };
+        let is_allowed = take(bucket, self.per_second);
+        if !is_allowed || self.channel.try_send(Delivery::Poll(poll.clone().into())).is_err() {
             self.counters.lock().reports_skipped += 1;
         }
     }

@@ -7,8 +7,8 @@ use crate::snapshots::Urgency;
 use crate::state::Counters;
 use crate::warn::shielded;
 use pollcatch_analysis::Verdict;
-use pollcatch_analysis::waits::Finding;
-use pollcatch_format::Snapshot;
+use pollcatch_analysis::waits::WaitEvidence;
+use pollcatch_format::{RequestState, Snapshot};
 use std::collections::{HashMap, HashSet};
 
 /// Past this many pairs of label and cause, new causes count as `(other)`. Past twice as many, so do new labels.
@@ -34,12 +34,40 @@ macro_rules! publish {
 #[derive(Default)]
 pub(crate) struct Metrics {
     series: HashSet<[String; 2]>,
+    /// The series of awaits and of requests that there have been.
+    awaits: HashSet<(String, &'static str, bool)>,
+    requests: HashSet<String>,
     findings: HashMap<[(&'static str, String); 3], u64>,
     /// What the counters of losses were when they were last published.
     published: [u64; 3],
 }
 
 impl Metrics {
+    fn publish_profile(&mut self, snapshot: &Snapshot, waits: &LiveWaits) {
+        for total in waits.latest.awaits().iter().filter(|total| total.at.place.is_own) {
+            let mut series = (total.at.place.function.clone(), total.at.kind.key(), total.is_in_request);
+            if self.awaits.len() >= MAX_SERIES && !self.awaits.contains(&series) {
+                series.0 = OTHER.into();
+            }
+            self.awaits.insert(series.clone());
+            let labels = [("function", series.0), ("kind", series.1.into()), ("in_request", series.2.to_string())];
+            publish!({
+                counter!("pollcatch_awaits_total", &labels).increment(total.count());
+                counter!("pollcatch_await_microseconds_total", &labels).increment(total.lengths.total / 1000);
+            });
+        }
+        for requests in snapshot.requests.iter().filter(|requests| requests.state == RequestState::Ended) {
+            let is_known = self.requests.len() < MAX_SERIES || self.requests.contains(&*requests.label);
+            let label = if is_known { requests.label.to_string() } else { OTHER.into() };
+            self.requests.insert(label.clone());
+            let (labels, count) = ([("label", label)], requests.lengths.buckets.iter().map(|(_, count)| count).sum());
+            publish!({
+                counter!("pollcatch_requests_total", &labels).increment(count);
+                counter!("pollcatch_request_microseconds_total", &labels).increment(requests.lengths.total_ns / 1000);
+            });
+        }
+    }
+
     fn labels(&mut self, poll: &LongPoll) -> Vec<(&'static str, String)> {
         let cause = match poll.function() {
             _ if poll.verdict == Verdict::Starved => "(lack of CPU)".into(),
@@ -67,15 +95,17 @@ impl Sink for Metrics {
     }
 
     fn snapshot(&mut self, snapshot: &Snapshot, _: Urgency, waits: &LiveWaits) {
-        let labels = |found: &Finding| {
+        let labels = |found: &WaitEvidence| {
             [
-                ("finding", found.finding.key().into()),
+                ("finding", found.trouble.key().into()),
                 ("kind", found.at.kind.key().into()),
                 ("cause", found.at.place.function.clone()),
             ]
         };
         // A finding that has gone reads 0.
-        self.findings.values_mut().for_each(|count| *count = 0);
+        for count in self.findings.values_mut() {
+            *count = 0;
+        }
         for finding in &waits.findings {
             if self.findings.len() < MAX_SERIES || self.findings.contains_key(&labels(finding)) {
                 *self.findings.entry(labels(finding)).or_default() += finding.count;
@@ -83,10 +113,11 @@ impl Sink for Metrics {
         }
         publish!({
             gauge!("pollcatch_parked_tasks").set(snapshot.parked.iter().map(|parked| parked.count).sum::<u64>() as f64);
-            self.findings
-                .iter()
-                .for_each(|(labels, &count)| gauge!("pollcatch_wait_findings", labels).set(count as f64));
+            for (labels, &count) in &self.findings {
+                gauge!("pollcatch_wait_findings", labels).set(count as f64);
+            }
         });
+        self.publish_profile(snapshot, waits);
     }
 
     fn status(&mut self, counters: &Counters, _: &[String]) {

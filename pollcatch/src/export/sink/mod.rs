@@ -14,7 +14,7 @@ pub(crate) use counting::Counting;
 #[cfg(feature = "metrics")]
 pub(crate) use metrics::Metrics;
 
-use super::live_waits::LiveWaits;
+use super::live_waits::{LiveWaits, Outlier};
 use super::long_poll::LongPoll;
 use crate::clock::Ticks;
 use crate::export::wait_finding::WaitFinding;
@@ -35,6 +35,9 @@ pub(crate) trait Sink: Send {
 
     /// A wait finding that is new.
     fn wait(&mut self, _finding: &WaitFinding) {}
+
+    /// A request that was far slower than usual. A label has at most one in each snapshot.
+    fn slow_request(&mut self, _outlier: &Outlier) {}
 
     /// Called every few seconds, with the copies of Tokio that were not reached.
     fn status(&mut self, _counters: &Counters, _unreached: &[String]) {}

@@ -4,7 +4,7 @@
 use super::Sink;
 use super::files::Files;
 use super::journal::Journal;
-use super::live::Report;
+use super::live::Delivery;
 use crate::clock::{self, Rate, Ticks};
 use crate::export::live_waits::LiveWaits;
 use crate::export::long_poll::LongPoll;
@@ -18,7 +18,7 @@ use crate::warn::warn;
 use crate::{labels, os};
 use asprof::{Config, Error, ErrorKind, EventKey, Profiler, Recorder};
 use pollcatch_analysis::Verdict;
-use pollcatch_analysis::causes::Key;
+use pollcatch_analysis::causes::CauseKey;
 use pollcatch_format::{
     AwaitsV2, CoverageV3, JournalV1, LoggedKind, Names, NamesWriter, Poll, PollCounts, PollV4, ProcessV1, Seen,
     Snapshot, Source,
@@ -115,7 +115,7 @@ enum Close {
     Stop,
 }
 
-pub(crate) struct Writer {
+pub(crate) struct RecordingWriter {
     run: Arc<Run>,
     counters: SharedCounters,
     is_writing: Flag,
@@ -133,7 +133,7 @@ pub(crate) struct Writer {
     /// The polls that there had been when the journal was last told.
     polls_logged: u64,
     process: ProcessV1,
-    pub(crate) errors: Option<SyncSender<Report>>,
+    pub(crate) errors: Option<SyncSender<Delivery>>,
     pub(crate) files: Option<Files>,
     names: NamesWriter,
     /// Definitions that are emitted once more, since under contention the library drops an event without saying so.
@@ -149,7 +149,7 @@ pub(crate) struct Writer {
     /// Each file also starts with where the tasks were last seen.
     snapshot: Option<Snapshot>,
     /// The causes met since long polls began to come, and when that was.
-    causes: (HashSet<Key>, Instant),
+    causes: (HashSet<CauseKey>, Instant),
     last_poll: Instant,
     started: Instant,
     last_flush: Instant,
@@ -160,7 +160,7 @@ pub(crate) struct Writer {
     first_failure: Option<Error>,
 }
 
-impl Writer {
+impl RecordingWriter {
     /// Starts the recording. Its file can be read once this returns.
     pub(crate) fn start(
         run: Arc<Run>,
@@ -169,12 +169,12 @@ impl Writer {
         profiler: Profiler,
         config: Config,
         process: ProcessV1,
-    ) -> Result<Writer, Error> {
+    ) -> Result<RecordingWriter, Error> {
         let [poll, names, coverage, of_process, seen, awaits, journal] =
             [PollV4::NAME, Names::NAME, CoverageV3::NAME, ProcessV1::NAME, Seen::NAME, AwaitsV2::NAME, JournalV1::NAME]
                 .map(|name| profiler.register_event(name));
         let (keys, now) = ([poll?, names?, coverage?, of_process?, seen?, awaits?, journal?], Instant::now());
-        let mut writer = Writer {
+        let mut writer = RecordingWriter {
             recorder: profiler.start_recorder(&config)?,
             lead_ns: if SETTINGS.is_catching() { Rate::get().nanos(clock::now() - run.started) } else { 0 },
             covered: Totals { sequence: 0, dropped: counters.dropped_before, polls: counters.polls_before },
@@ -305,13 +305,19 @@ impl Writer {
         let is_new =
             poll.verdict == Verdict::AtFault && self.causes.0.len() < 4096 && self.causes.0.insert(poll.key.clone());
         self.last_poll = if is_busy { self.last_poll } else { Instant::now() };
-        self.flush_within(match () {
-            () if !poll.is_finished() => STUCK_FLUSH_GAP,
-            () if is_new || self.causes.1.elapsed() < FIRST_MINUTE => FLUSH_GAP,
-            () => REPEAT_FLUSH_GAP,
+        self.flush_within(if !poll.is_finished() {
+            STUCK_FLUSH_GAP
+        } else if is_new || self.causes.1.elapsed() < FIRST_MINUTE {
+            FLUSH_GAP
+        } else {
+            REPEAT_FLUSH_GAP
         });
         let key = (poll.thread_id(), poll.period.start);
-        _ = if poll.is_finished() { self.stuck.remove(&key) } else { self.stuck.insert(key, poll.clone()) };
+        if poll.is_finished() {
+            self.stuck.remove(&key);
+        } else {
+            self.stuck.insert(key, poll.clone());
+        }
         self.drafts.remove(&poll.thread_id());
         self.emit(&poll);
         self.unflushed.1 += 1;
@@ -355,17 +361,20 @@ impl Writer {
         if !self.journal.is_open() && std::mem::take(&mut self.is_new_file) {
             self.journal.open(&self.path(), self.run.id);
         }
-        self.drafts.values().for_each(|(start, record)| _ = self.journal.log(LoggedKind::Draft, *start, record));
+        for (start, record) in self.drafts.values() {
+            let _ = self.journal.log(LoggedKind::Draft, *start, record);
+        }
     }
 
-    fn add_snapshot(&mut self, snapshot: Snapshot, urgency: Urgency) {
+    fn add_snapshot(&mut self, mut snapshot: Snapshot, urgency: Urgency) {
         self.flush_within(match urgency {
             Urgency::Stuck => STUCK_FLUSH_GAP,
             Urgency::New => FLUSH_GAP,
             Urgency::Routine => (self.last_flush - self.started).clamp(FLUSH_GAP, SNAPSHOT_FLUSH_GAP),
         });
         self.emit_snapshot(&snapshot);
-        self.snapshot = Some(Snapshot { waited: Vec::new(), jobs: Vec::new(), ..snapshot });
+        snapshot.forget_the_past();
+        self.snapshot = Some(snapshot);
     }
 
     fn emit_snapshot(&mut self, snapshot: &Snapshot) {
@@ -395,7 +404,9 @@ impl Writer {
         self.journal.close(false);
         self.is_new_file = true;
         self.drafts.clear();
-        (0..JournalV1::PAGES).for_each(|page| _ = self.keys[6].emit(&JournalV1::blank(self.run.id, page)));
+        for page in 0..JournalV1::PAGES {
+            let _ = self.keys[6].emit(&JournalV1::blank(self.run.id, page));
+        }
         self.names.forget();
         self.fresh_names.clear();
         self.seen.clear();
@@ -405,13 +416,19 @@ impl Writer {
         self.counters.lock().lost += lost;
         self.sequence = self.covered.sequence + lost;
         let stuck: Vec<LongPoll> = self.stuck.values().cloned().collect();
-        kept.iter().chain(&stuck).for_each(|poll| self.emit(poll));
-        self.snapshot.clone().iter().for_each(|snapshot| self.emit_snapshot(snapshot));
+        for poll in kept.iter().chain(&stuck) {
+            self.emit(poll);
+        }
+        for snapshot in self.snapshot.clone().iter() {
+            self.emit_snapshot(snapshot);
+        }
         self.unflushed = (kept, all - lost);
     }
 
     fn emit_coverage(&mut self, is_last: bool) -> Totals {
-        std::mem::take(&mut self.fresh_names).iter().for_each(|names| _ = self.keys[1].emit(names));
+        for names in std::mem::take(&mut self.fresh_names).iter() {
+            let _ = self.keys[1].emit(names);
+        }
         let ((labels, has_more), pollers) = (labels::all(), slots::pollers(true));
         let more =
             (has_more || pollers.len() >= MAX_DEPARTED || self.seen.len() >= 4 * MAX_DEPARTED).then_some(Seen::More);
@@ -420,7 +437,9 @@ impl Writer {
         let all =
             labels.filter(|label| !label.is_empty()).map(|label| Seen::Label(label.into())).chain(threads).chain(more);
         let new: Vec<Seen> = all.filter(|seen| self.seen.insert(seen.clone())).collect();
-        Seen::encode(&new).iter().for_each(|seen| _ = self.keys[4].emit(seen));
+        for seen in Seen::encode(&new).iter() {
+            let _ = self.keys[4].emit(seen);
+        }
         let (coverage, totals) = self.coverage(&pollers, is_last);
         let _ = self.keys[2].emit(&coverage.encode());
         totals
@@ -447,7 +466,7 @@ impl Writer {
             workers_watched,
             gaps: self.run.open_gaps(),
             uncovered: Vec::new(),
-            no_tables: self.run.no_vtables.unwrap_or_default().into(),
+            no_vtables: self.run.no_vtables.unwrap_or_default().into(),
             no_awaits: self.run.no_awaits.clone().unwrap_or_default(),
             unreached: self.unreached.clone(),
             untimed_roots: untimed.into_iter().collect(),
@@ -495,7 +514,9 @@ impl Writer {
     fn hand_over_files(&mut self) {
         let finished = self.recorder.take_finished();
         if let Some(files) = &self.files {
-            finished.into_iter().for_each(|file| files.offer(file));
+            for file in finished {
+                files.offer(file);
+            }
         }
     }
 
@@ -503,13 +524,15 @@ impl Writer {
         self.counters.lock().write_errors += 1;
         if !std::mem::replace(&mut self.is_failing, true) && error.kind() != ErrorKind::Closed {
             warn(format_args!("long polls are not reaching the file: {error}"));
-            self.errors.iter().for_each(|errors| _ = errors.try_send(Report::Error(error.clone())));
+            if let Some(errors) = &self.errors {
+                let _ = errors.try_send(Delivery::Error(error.clone()));
+            }
         }
         self.first_failure.get_or_insert(error);
     }
 }
 
-impl Drop for Writer {
+impl Drop for RecordingWriter {
     fn drop(&mut self) {
         let _ = self.recorder.stop();
         self.is_writing.set(false);

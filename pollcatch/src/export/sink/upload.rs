@@ -47,7 +47,9 @@ impl Waiting {
         let (stem, entries) = (live.file_stem().unwrap_or_default(), fs::read_dir(live.with_file_name(".")));
         let left = |entry: fs::DirEntry| {
             let name = entry.file_name().to_str()?.strip_prefix('.')?.strip_suffix(UNSENT)?.to_string();
-            name.starts_with(&format!("{}.", stem.display())).then_some(())?;
+            if !name.starts_with(&format!("{}.", stem.display())) {
+                return None;
+            }
             let waiting = Waiting {
                 file: live.with_file_name(name),
                 folder: fs::read_to_string(entry.path()).ok()?,

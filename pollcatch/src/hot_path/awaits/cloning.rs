@@ -1,10 +1,10 @@
 //! Makes a mark when a waker is cloned.
 
-use super::current::{Current, MarkRef, begin_poll, current, with_memory};
-use super::untagged;
+use super::current::{Current, begin_poll, current, with_memory};
+use super::{unpolled, untagged};
 use crate::clock::{self, Ticks};
 use crate::hot_path::limits::reached;
-use crate::hot_path::records::{self, Counts, Key, Mark, MarkState, Record, RecordFlag, Spares};
+use crate::hot_path::records::{self, Counts, Mark, MarkRef, MarkState, Record, RecordFlag, Spares, TaskKey};
 use crate::hot_path::sites::Site;
 use crate::labels;
 use pollcatch_format::Limit;
@@ -27,7 +27,7 @@ pub(crate) struct Tag {
 ///
 /// `has_arc_count` is [`RecordFlag::HasArcCount`], for a child. Returns the tag that the clone must get, if any.
 #[inline(always)]
-pub(crate) fn cloned(key: Key, origin: usize, has_arc_count: bool) -> Option<Tag> {
+pub(crate) fn cloned(key: TaskKey, origin: usize, has_arc_count: bool) -> Option<Tag> {
     match current().filter(|_| origin != 0) {
         Some(current) if current.key == key => note_await(&current, key, current.record, origin),
         Some(current) if key.is_child() => note_childs_await(&current, key, origin, has_arc_count),
@@ -43,7 +43,7 @@ pub(crate) fn cloned(key: Key, origin: usize, has_arc_count: bool) -> Option<Tag
 
 /// We do not see a child's polls. So its record is made at its first clone, and freed with its last waker.
 #[inline(never)]
-fn note_childs_await(current: &Current, key: Key, origin: usize, has_arc_count: bool) -> Option<Tag> {
+fn note_childs_await(current: &Current, key: TaskKey, origin: usize, has_arc_count: bool) -> Option<Tag> {
     // This count keeps the record from being freed by a wake on another thread. It becomes the new waker's.
     let hold = |(_, record): (u32, &'static Record)| {
         record.update_counts(|counts| counts.tagged = counts.tagged.saturating_add(1)).map(|_| record)
@@ -63,31 +63,41 @@ fn note_childs_await(current: &Current, key: Key, origin: usize, has_arc_count: 
 }
 
 #[inline(always)]
-fn note_await(current: &Current, key: Key, record: &'static Record, origin: usize) -> Option<Tag> {
-    let site = current.site(origin);
-    record.label.store(current.slot.label.get().map_or(0, labels::number), Relaxed);
+fn note_await(current: &Current, key: TaskKey, record: &'static Record, origin: usize) -> Option<Tag> {
+    let site = current.site(origin, current.slot.label.get().map_or(0, labels::number));
+    if key.is_child() {
+        site.set_child();
+    } else if site.is_parent() {
+        unpolled::end(current.record, site, current.woken_by, &current.slot.profile);
+    }
     let cloner = site.cloner();
     if cloner == Some(Cloner::Yield) && note_yield(record, site) {
         return None;
     }
+    with_memory(|memory| memory.clones.set((memory.clones.get().0.wrapping_add(1), site)));
     let clones = record.clones_in_poll.load(Relaxed);
     let sequence = record.sequence.load(Relaxed).wrapping_add(1);
     record.clones_in_poll.store(clones.saturating_add(1), Relaxed);
     record.sequence.store(sequence, Relaxed);
 
-    let stays_in_tokio = matches!(cloner, Some(Cloner::Keeper | Cloner::Semaphore))
-        || with_memory(|memory| memory.joining.get()) == key.address();
+    let stays_in_tokio = matches!(cloner, Some(Cloner::Keeper | Cloner::Semaphore)) || is_for_join_handle(key);
     if stays_in_tokio
         && clones < MAX_TAGS_IN_POLL
         && let Some(mark) = empty_mark(record, &current.slot.spares)
     {
-        mark.cell.since.set(start_of_wait(record, site));
+        mark.cell.since.set(clock::now());
         mark.cell.set(Mark { state: MarkState::Tagged, site, ends: 0, sequence });
         remember(mark, true);
         return Some(Tag { index: mark.index, epoch: record.epoch.load(Relaxed) });
     }
     note_untagged(record, site, sequence, &current.slot.spares);
     None
+}
+
+/// Tokio clones the waker once. It may then drop an older one, whose destructor is the program's own code.
+#[inline(always)]
+fn is_for_join_handle(key: TaskKey) -> bool {
+    with_memory(|memory| memory.joining.get() == key.address() && memory.joining.replace(0) != 0)
 }
 
 /// Returns false if too many yields are pending to count one more.
@@ -119,17 +129,11 @@ fn note_untagged(record: &'static Record, site: Site, sequence: u32, spares: &Sp
         }
     };
     if !still_waited {
-        mark.cell.since.set(start_of_wait(record, site));
+        mark.cell.since.set(clock::now());
     }
     mark.cell.set(Mark { state: MarkState::Counted, site, ends: after.ends, sequence });
     remember(mark, still_waited);
     untagged::check_balance(record, after);
-}
-
-/// An idle wait is timed from the start of its poll, which spares a reading of the clock.
-#[inline(always)]
-fn start_of_wait(record: &Record, site: Site) -> Ticks {
-    if site.is_idle() { record.polled_at.get() } else { clock::now() }
 }
 
 #[inline(always)]
@@ -158,28 +162,11 @@ fn untagged_mark_at(record: &'static Record, site: Site) -> Option<MarkRef> {
 
 #[inline(always)]
 fn empty_mark(record: &'static Record, spares: &Spares) -> Option<MarkRef> {
-    for (index, cell) in record.marks.iter().enumerate() {
-        if cell.get().state == MarkState::Empty {
-            return Some(MarkRef { record, cell, index: index as u8 });
-        }
-    }
-    empty_overflow_mark(record, spares)
-}
-
-#[inline(never)]
-fn empty_overflow_mark(record: &'static Record, spares: &Spares) -> Option<MarkRef> {
     let cleared = with_memory(|memory| memory.cleared.take());
-    if let Some(mark) = cleared.filter(|mark| mark.is_of(record) && mark.cell.get().state == MarkState::Empty) {
-        return Some(mark);
+    let cleared = cleared.filter(|mark| mark.is_of(record) && mark.cell.get().state == MarkState::Empty);
+    let mark = cleared.or_else(|| records::empty_mark(record, spares));
+    if mark.is_none() {
+        reached(Limit::Branches);
     }
-    let mut holder = record;
-    for first in (Record::MARKS..Record::MAX_MARKS).step_by(Record::MARKS) {
-        let Some(next) = holder.overflow().or_else(|| records::insert_overflow(holder, spares)) else { break };
-        holder = next;
-        if let Some(index) = holder.marks.iter().position(|cell| cell.get().state == MarkState::Empty) {
-            return Some(MarkRef { record, cell: &holder.marks[index], index: (first + index) as u8 });
-        }
-    }
-    reached(Limit::Branches);
-    None
+    mark
 }

@@ -1,9 +1,9 @@
 //! The task that this thread is polling, and what is noted as its poll begins.
 
-use super::untagged;
+use super::{unpolled, untagged};
 use crate::clock::Ticks;
 use crate::hot_path::events::Delay;
-use crate::hot_path::records::{self, Key, MarkCell, Record};
+use crate::hot_path::records::{self, MarkRef, Record, TaskKey};
 use crate::hot_path::settings::SETTINGS;
 use crate::hot_path::sites::Site;
 use crate::hot_path::slot::Slot;
@@ -12,12 +12,14 @@ use std::sync::atomic::Ordering::Relaxed;
 
 #[derive(Clone, Copy)]
 pub(super) struct Current {
-    pub(super) key: Key,
+    pub(super) key: TaskKey,
     pub(super) id: u32,
     pub(super) record: &'static Record,
     pub(super) slot: &'static Slot,
     /// The await that it was woken from.
     pub(super) woken_by: Site,
+    /// When that was. Zero if it did not wait for this poll, as after a yield or an abort.
+    pub(super) woken_at: Ticks,
     /// Where on the stack its poll began.
     pub(super) base: usize,
     /// The same for all tasks of one type.
@@ -27,29 +29,14 @@ pub(super) struct Current {
 impl Current {
     /// Whether this record is that of the task, or of a child that has been polled in this poll of the task.
     #[inline(always)]
-    pub(super) fn is_polling(&self, key: Key, record: &Record) -> bool {
+    pub(super) fn is_polling(&self, key: TaskKey, record: &Record) -> bool {
         key == self.key || (key.is_child() && record.polled_at.get() == self.record.polled_at.get())
     }
 
     /// The stack from the function that has `origin` in its frame, out to the task's poll.
     #[inline(always)]
-    pub(super) fn site(&self, origin: usize) -> Site {
-        Site::of(origin..self.base, self.family, &self.slot.walker)
-    }
-}
-
-/// A mark, and the way to it.
-#[derive(Clone, Copy)]
-pub(super) struct MarkRef {
-    pub(super) record: &'static Record,
-    pub(super) cell: &'static MarkCell,
-    pub(super) index: u8,
-}
-
-impl MarkRef {
-    #[inline(always)]
-    pub(super) fn is_of(&self, record: &Record) -> bool {
-        std::ptr::eq(self.record, record)
+    pub(super) fn site(&self, origin: usize, label: u16) -> Site {
+        Site::of(origin..self.base, self.family, label, &self.slot.walker)
     }
 }
 
@@ -63,12 +50,16 @@ pub(super) struct PollMemory {
     pub(super) cleared: Cell<Option<MarkRef>>,
     /// The data of the waker that Tokio is polling a `JoinHandle` with, or 0.
     pub(super) joining: Cell<u64>,
+    /// How many clones the thread has made at awaits, and the site of the last.
+    pub(super) clones: Cell<(u32, Site)>,
+    /// The site of the child whose wake is being passed on to its parent.
+    pub(super) waking_child: Cell<Site>,
 }
 
 thread_local! {
     static CURRENT: Cell<Option<Current>> = const { Cell::new(None) };
     static MEMORY: PollMemory = const {
-        PollMemory { last: Cell::new(None), may_replace: Cell::new(false), cleared: Cell::new(None), joining: Cell::new(0) }
+        PollMemory { last: Cell::new(None), may_replace: Cell::new(false), cleared: Cell::new(None), joining: Cell::new(0), clones: Cell::new((0, Site::NONE)), waking_child: Cell::new(Site::NONE) }
     };
     static WAKES: Cell<u64> = const { Cell::new(0) };
 }
@@ -121,7 +112,7 @@ pub(crate) struct Polling {
 impl Polling {
     /// Called in the function that then polls the task, with the thread's slot if the poll is timed.
     #[inline(always)]
-    pub(crate) fn enter(key: Option<Key>, runtime: u64, family: u64, slot: Option<&'static Slot>) -> Polling {
+    pub(crate) fn enter(key: Option<TaskKey>, runtime: u64, family: u64, slot: Option<&'static Slot>) -> Polling {
         let base = crate::os::stack_position();
         let outer = current();
         // No closure makes this, since a copy from memory that was just written stalls the CPU.
@@ -130,9 +121,12 @@ impl Polling {
             && let Some((id, record)) = records::find(key).or_else(|| records::create(key, &slot.spares))
         {
             record.runtime.store(runtime as u32, Relaxed);
-            let woken_by = count_delay(record, slot);
+            let (woken_at, woken_by) = (record.woken_at.get(), count_delay(record, slot));
+            if woken_by.is_child() {
+                unpolled::begin(record, woken_by, woken_at, &slot.spares);
+            }
             begin_poll(record, slot.start.get());
-            current = Some(Current { key, id, record, slot, woken_by, base, family });
+            current = Some(Current { key, id, record, slot, woken_by, woken_at, base, family });
         }
         set_current(current);
         Polling { outer, record: current.map(|current| current.record) }
@@ -155,8 +149,7 @@ fn count_delay(record: &Record, slot: &Slot) -> Site {
     }
     let site = Site(record.woken_by.load(Relaxed));
     if SETTINGS.is_worth_counting(period.end - period.start) && period.start < SETTINGS.long_until() {
-        let (label, runtime) = (record.label.load(Relaxed), record.runtime.load(Relaxed));
-        slot.events.push_delay(Delay { period, site, label, runtime, tasks: 1 });
+        slot.events.push_delay(Delay { period, site, runtime: record.runtime.load(Relaxed), tasks: 1 });
     }
     site
 }
@@ -165,6 +158,7 @@ fn count_delay(record: &Record, slot: &Slot) -> Site {
 pub(super) fn begin_poll(record: &'static Record, start: Ticks) {
     record.polled_at.set(start);
     record.woken_at.set(Ticks::ZERO);
+    record.clones_in_earlier_poll.store(record.clones_in_poll.load(Relaxed).try_into().unwrap_or(u8::MAX), Relaxed);
     record.clones_in_poll.store(0, Relaxed);
     if record.untagged_marks.load(Relaxed) != 0 {
         untagged::settle(record);

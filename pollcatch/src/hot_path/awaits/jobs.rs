@@ -5,7 +5,7 @@
 use super::current::{current, with_memory};
 use crate::clock::{self, Ticks};
 use crate::hot_path::events::{EndedWait, Event, SHARED_EVENTS};
-use crate::hot_path::records::{self, ID_BITS, Index, Key, MarkState};
+use crate::hot_path::records::{self, ID_BITS, Index, MarkState, TaskKey};
 use crate::hot_path::settings::SETTINGS;
 use std::cell::Cell;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
@@ -21,7 +21,7 @@ thread_local!(static LAST_JOB_END: Cell<Ticks> = const { Cell::new(Ticks::ZERO) 
 ///
 /// `job` is given if the handle is a blocking job's, with whether that job has started.
 #[inline(always)]
-pub(crate) fn joining(waker: u64, job: Option<(Option<Key>, bool)>, join: impl FnOnce()) {
+pub(crate) fn joining(waker: u64, job: Option<(Option<TaskKey>, bool)>, join: impl FnOnce()) {
     /// Polling a handle twice after its end panics.
     struct Joined;
 
@@ -49,10 +49,6 @@ pub(crate) fn joining(waker: u64, job: Option<(Option<Key>, bool)>, join: impl F
         made.record.key().and_then(records::find).map(|(id, _)| id)
     };
     let Some((id, entry)) = id.zip(LINKS.entry(job)).filter(|_| mark.state == MarkState::Tagged) else { return };
-    // An idle await is timed from the start of its poll, which may have been long.
-    if made.cell.since.get() == made.record.polled_at.get() {
-        made.cell.since.set(clock::now());
-    }
     if made.cell.change_state(mark, MarkState::Queued) {
         let link = u32::from(made.index) << ID_BITS | id;
         if entry.fetch_update(AcqRel, Relaxed, |old| (old != STARTED).then_some(link)).is_err() {
@@ -62,7 +58,7 @@ pub(crate) fn joining(waker: u64, job: Option<(Option<Key>, bool)>, join: impl F
 }
 
 /// Runs a job on a thread of the pool.
-pub(crate) fn run_job(job: Option<Key>, run: impl FnOnce()) {
+pub(crate) fn run_job(job: Option<TaskKey>, run: impl FnOnce()) {
     let entry = job.filter(|_| SETTINGS.is_watching_awaits()).and_then(|job| LINKS.entry(job));
     if let Some(entry) = entry {
         end_queueing(entry.swap(STARTED, AcqRel));

@@ -11,14 +11,21 @@
 //!   Those clones are counted, and `untagged` says what the counts prove.
 
 mod cloning;
+mod counting;
 mod current;
 mod ending;
 mod jobs;
 mod reading;
+mod stopwatch;
+mod unpolled;
 mod untagged;
 
 pub(crate) use cloning::{Tag, cloned};
-pub(crate) use current::{Polling, take_wakes};
-pub(crate) use ending::{End, ended};
+pub(crate) use counting::WakerEnd;
+pub(crate) use current::Polling;
+#[cfg(feature = "tokio")]
+pub(crate) use current::take_wakes;
+pub(crate) use ending::{child_woken, ended};
 pub(crate) use jobs::{joining, run_job};
 pub(crate) use reading::{OpenWait, open_waits};
+pub(crate) use stopwatch::{AwaitTime, Stopwatch, is_in_task};

@@ -5,6 +5,7 @@ use super::meter::CpuMeter;
 use crate::clock::{self, Ticks};
 use crate::hot_path::settings::SETTINGS;
 use crate::hot_path::slot::{CpuMark, Facts, PollKind, Runtime, Slot, Task};
+use crate::hot_path::slots::{self, OWN_SLOT};
 use crate::os;
 use crate::warn::warn_once;
 use asprof::{ErrorKind, Event, SampleMark};
@@ -24,7 +25,6 @@ pub(super) struct Local {
     /// The slot, if the open poll began under a `Catcher`.
     pub(super) watched: Cell<Option<&'static Slot>>,
     mark: Cell<Option<SampleMark>>,
-    slot: Cell<Option<&'static Slot>>,
     is_ignored: Cell<bool>,
     meter: CpuMeter,
     notes: Cell<Notes>,
@@ -60,7 +60,7 @@ impl Drop for GiveBackSlot {
             local.watched.set(None);
             local.mark.set(None);
             // In a forked child, the locks' holders may not exist.
-            if let Some(slot) = local.slot.take().filter(|_| !is_forked_child()) {
+            if let Some(slot) = OWN_SLOT.take().filter(|_| !is_forked_child()) {
                 slot.give_back();
             }
         });
@@ -75,7 +75,6 @@ thread_local! {
             start: Cell::new(Ticks::ZERO),
             watched: Cell::new(None),
             mark: Cell::new(None),
-            slot: Cell::new(None),
             is_ignored: Cell::new(false),
             meter: CpuMeter::new(),
             notes: Cell::new(Notes::new(Ticks::ZERO)),
@@ -91,12 +90,6 @@ pub(super) fn with_local(work: impl FnOnce(&Local)) {
     let _ = LOCAL.try_with(work);
 }
 
-/// The calling thread's slot, if it has one.
-#[inline]
-pub(crate) fn own_slot() -> Option<&'static Slot> {
-    LOCAL.try_with(|local| local.slot.get()).ok()?
-}
-
 /// Says that the calling thread is one of ours, whose polls are not the program's.
 pub(crate) fn ignore_this_thread() {
     with_local(|local| local.is_ignored.set(true));
@@ -104,7 +97,7 @@ pub(crate) fn ignore_this_thread() {
 
 /// Runs in the signal handler: the open poll's start or 0, its `CpuMark`, and whether blocking is allowed.
 pub(super) fn tag_sample() -> [u64; 4] {
-    own_slot().map_or([0; 4], |slot| {
+    slots::own().map_or([0; 4], |slot| {
         let CpuMark { read_ns, polled } = slot.cpu_mark();
         [slot.start.get().0, read_ns, polled.0, slot.allowing_since.get().0]
     })
@@ -180,7 +173,7 @@ impl Local {
 
     #[inline(always)]
     pub(super) fn slot(&self) -> Option<&'static Slot> {
-        self.slot.get().or_else(|| self.take_slot())
+        slots::own().or_else(|| self.take_slot())
     }
 
     /// `None` for a thread of ours, or one that is too far into its exit to give the slot back.
@@ -189,8 +182,8 @@ impl Local {
         if self.is_ignored.get() || GIVE_BACK_SLOT.try_with(|_| ()).is_err() {
             return None;
         }
-        self.slot.set(Some(Slot::take()));
-        self.slot.get()
+        OWN_SLOT.set(Some(Slot::take()));
+        slots::own()
     }
 
     /// Changes the open poll's notes.

@@ -14,7 +14,7 @@ pub(crate) use ended::{ENDED, Ended, count_dropped, dropped, journal_completed, 
 pub use hooks::{after_poll_hook, before_poll_hook};
 #[cfg(all(tokio_unstable, feature = "tokio"))]
 pub(crate) use hooks::{before_hook, drop_unpaired};
-pub(crate) use local::{ignore_this_thread, own_slot};
+pub(crate) use local::ignore_this_thread;
 pub(crate) use task::{run_job, run_task};
 pub(crate) use wrapped::Wrapped;
 pub use wrapped::allow_blocking;

@@ -1,9 +1,10 @@
 //! Polls that come through Tokio's task vtables, and the blocking jobs that come the same way.
 
-use super::local::{Local, is_forked_child, is_ready, own_slot, with_local};
+use super::local::{Local, is_forked_child, is_ready, with_local};
 use crate::clock;
 use crate::hot_path::settings::SETTINGS;
 use crate::hot_path::slot::{Job, PollKind, Runtime, Slot, Task};
+use crate::hot_path::slots;
 
 /// A poll that was open when a task's began, as a root future's is when it runs a `LocalSet`.
 ///
@@ -102,7 +103,7 @@ pub(crate) fn run_job(key: u64, size: u32, run: impl FnOnce()) {
         });
     }
     run();
-    if let Some(slot) = own_slot() {
+    if let Some(slot) = slots::own() {
         slot.set_job(Job::default());
     }
 }

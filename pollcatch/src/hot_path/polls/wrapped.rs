@@ -1,9 +1,10 @@
 //! Polls of wrapped futures, which carry labels, and calls that are allowed to block.
 
-use super::local::{is_ready, own_slot, with_local};
+use super::local::{is_ready, with_local};
 use crate::clock::{self, Ticks};
 use crate::hot_path::settings::SETTINGS;
 use crate::hot_path::slot::{PollKind, Slot, Task};
+use crate::hot_path::slots;
 use crate::labels::Label;
 use std::panic::Location;
 
@@ -73,7 +74,7 @@ impl Drop for Wrapped {
                 (_, 0) => local.leave(self.label),
                 _ => local.depth.set(outer_depth),
             }
-            if let Some((slot, outer_label)) = own_slot().zip(self.outer_label) {
+            if let Some((slot, outer_label)) = slots::own().zip(self.outer_label) {
                 slot.label.set(outer_label);
             }
         });
@@ -101,7 +102,7 @@ pub fn allow_blocking<T>(call: impl FnOnce() -> T) -> T {
         }
     }
 
-    let slot = own_slot().filter(|slot| slot.allowing_since.get() == Ticks::ZERO);
+    let slot = slots::own().filter(|slot| slot.allowing_since.get() == Ticks::ZERO);
     if let Some(slot) = slot {
         slot.allowing_since.set(clock::now());
     }

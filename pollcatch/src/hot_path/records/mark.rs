@@ -21,6 +21,8 @@ pub(crate) enum MarkState {
     Confirmed,
     /// The same. The counts have not matched the marks, so the next end of any wait puts it in doubt for good.
     Unbalanced,
+    /// It has no waker. A child was woken at this site, and its parent has not been polled since.
+    Unpolled,
 }
 
 impl MarkState {
@@ -40,6 +42,7 @@ pub(crate) struct Mark {
     pub(crate) state: MarkState,
     pub(crate) site: Site,
     /// For an untagged mark, [`Counts::ends`](super::Counts::ends) when it was last known to wait.
+    /// For an unpolled one, the site of the parent.
     pub(crate) ends: u16,
     /// Its place among all of the task's clones.
     pub(crate) sequence: u32,
@@ -72,6 +75,7 @@ impl Mark {
             4 => MarkState::Counted,
             5 => MarkState::Confirmed,
             6 => MarkState::Unbalanced,
+            7 => MarkState::Unpolled,
             _ => MarkState::Empty,
         };
         Mark {

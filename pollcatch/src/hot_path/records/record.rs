@@ -1,7 +1,7 @@
 //! One task's record, and the memory of them all.
 
 use super::counts::Counts;
-use super::index::Key;
+use super::index::TaskKey;
 use super::mark::MarkCell;
 use crate::clock::{SharedTicks, Ticks};
 use crate::hot_path::settings::SETTINGS;
@@ -35,10 +35,27 @@ pub(crate) enum RecordFlag {
     HasArcCount = 4,
 }
 
-/// What is known of one task, root or child. No value of it is invalid, so a race can only cost an await its line.
+/// A mark, and the way to it.
+#[derive(Clone, Copy)]
+pub(crate) struct MarkRef {
+    pub(crate) record: &'static Record,
+    pub(crate) cell: &'static MarkCell,
+    pub(crate) index: u8,
+}
+
+impl MarkRef {
+    #[inline(always)]
+    pub(crate) fn is_of(&self, record: &Record) -> bool {
+        std::ptr::eq(self.record, record)
+    }
+}
+
+/// What is known of one task, root or child. A request that is under way has one too, with only its start in `polled_at`.
+///
+/// No value of it is invalid, so a race can only cost an await its line.
 ///
 /// The thread that polls the task writes it before and during a poll, never after: by then another thread may be polling
-/// the task. Any other thread writes only `woken_at`, `woken_by`, the counts, and the mark that its waker's tag names.
+/// the task. Any other thread writes only the three fields about wakes, the counts, and the mark that its waker's tag names.
 #[derive(Default)]
 pub(crate) struct Record {
     /// 0 in a record that is free, or that only holds more marks.
@@ -47,14 +64,17 @@ pub(crate) struct Record {
     /// When it was first woken since its last poll, or zero. `woken_by` is the site of the await that ended then.
     pub(crate) woken_at: SharedTicks,
     pub(crate) woken_by: AtomicU16,
+    /// The last other site that woke it before that one.
+    pub(crate) earlier_woken_by: AtomicU16,
     counts: AtomicU64,
     /// The id of the record that holds more marks, or 0.
     pub(super) next: AtomicU32,
+    pub(crate) runtime: AtomicU32,
     /// How many clones it has made at awaits, and how many of those were in its last poll.
     pub(crate) sequence: AtomicU32,
     pub(crate) clones_in_poll: AtomicU16,
-    pub(crate) runtime: AtomicU32,
-    pub(crate) label: AtomicU16,
+    /// How many were in the poll before that. The highest value stands for any more.
+    pub(crate) clones_in_earlier_poll: AtomicU8,
     pub(crate) untagged_marks: AtomicU8,
     /// [`Counts::ends`] when [`RecordFlag::Balanced`] was last worked out.
     pub(crate) checked_ends: AtomicU16,
@@ -77,14 +97,16 @@ impl Record {
     pub(crate) const MAX_MARKS: usize = 128;
 
     #[inline(always)]
-    pub(crate) fn key(&self) -> Option<Key> {
-        Some(self.key.load(Acquire)).filter(|&key| key != 0).map(Key)
+    pub(crate) fn key(&self) -> Option<TaskKey> {
+        Some(self.key.load(Acquire)).filter(|&key| key != 0).map(TaskKey)
     }
 
-    pub(super) fn reset(&self, key: Key) {
+    pub(super) fn reset(&self, key: TaskKey) {
         self.clear_marks();
         self.polled_at.set(Ticks::ZERO);
         self.woken_at.set(Ticks::ZERO);
+        self.woken_by.store(0, Relaxed);
+        self.earlier_woken_by.store(0, Relaxed);
         self.counts.store(0, Relaxed);
         self.untagged_marks.store(0, Relaxed);
         self.flags.store(0, Relaxed);

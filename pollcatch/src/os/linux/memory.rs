@@ -73,3 +73,21 @@ pub(crate) fn read_array<const N: usize>(address: u64) -> Option<[u8; N]> {
     let mut bytes = [0; N];
     (read(address, &mut bytes) == N).then_some(bytes)
 }
+
+/// Reads a word that may be padding, which Rust code may not read.
+///
+/// # Safety
+///
+/// The word must be aligned, and inside a live allocation.
+#[inline(always)]
+pub(crate) unsafe fn peek(address: usize) -> usize {
+    let word: usize;
+    // SAFETY: the caller's promise. An aligned load is atomic, and gives some value whatever the memory holds.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("mov {}, [{}]", out(reg) word, in(reg) address, options(nostack, readonly, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("ldr {}, [{}]", out(reg) word, in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    word
+}

@@ -1,6 +1,6 @@
 //! Reads a live task's header, and finds what its vtable held before we patched it.
 
-use crate::hot_path::records::Key;
+use crate::hot_path::records::TaskKey;
 use pollcatch_tokio_abi::layout::{VTABLE, WORKER_FIELDS, WORKER_FIELDS_LEN};
 use std::ptr::NonNull;
 use std::sync::OnceLock;
@@ -11,9 +11,9 @@ use std::task::Waker;
 /// The address of a task.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[repr(transparent)]
-pub(super) struct Header(pub(super) NonNull<u8>);
+pub(super) struct TaskHeader(pub(super) NonNull<u8>);
 
-impl Header {
+impl TaskHeader {
     #[inline(always)]
     pub(super) fn address(self) -> u64 {
         self.0.as_ptr().expose_provenance() as u64
@@ -45,9 +45,9 @@ impl Header {
 pub(super) struct TaskVtable {
     /// The vtable's address.
     pub(super) address: u64,
-    pub(super) poll: unsafe fn(Header),
-    pub(super) shutdown: unsafe fn(Header),
-    pub(super) try_read_output: unsafe fn(Header, *mut (), &Waker),
+    pub(super) poll: unsafe fn(TaskHeader),
+    pub(super) shutdown: unsafe fn(TaskHeader),
+    pub(super) try_read_output: unsafe fn(TaskHeader, *mut (), &Waker),
     pub(super) id_offset: u32,
     pub(super) scheduler_offset: u32,
     /// 0 if its tasks have no spawn location.
@@ -91,8 +91,8 @@ impl TaskVtable {
     }
 
     #[inline(always)]
-    pub(super) fn key(&self, task: Header) -> Option<Key> {
-        Key::task(task.address(), self.len)
+    pub(super) fn key(&self, task: TaskHeader) -> Option<TaskKey> {
+        TaskKey::task(task.address(), self.len)
     }
 }
 

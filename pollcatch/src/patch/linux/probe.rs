@@ -1,6 +1,6 @@
 //! Checks each fact of `pollcatch_tokio_abi::layout` on tasks of our own, before anything of the program's is written.
 
-use super::header::Header;
+use super::header::TaskHeader;
 use super::task_hooks::{LAST_PASSED_ON, closure_word};
 use crate::patch::ids::id_number;
 use pollcatch_tokio_abi::layout::*;
@@ -83,10 +83,10 @@ fn unknown(what: &str) -> String {
 }
 
 /// A `JoinHandle` is a pointer to its task's header.
-fn pointer_of<T>(handle: &JoinHandle<T>) -> Option<Header> {
+fn pointer_of<T>(handle: &JoinHandle<T>) -> Option<TaskHeader> {
     // SAFETY: it is one word, and a pointer has no padding.
     let word = (size_of_val(handle) == 8).then(|| unsafe { std::mem::transmute_copy::<_, *mut u8>(handle) });
-    word.and_then(NonNull::new).map(Header)
+    word.and_then(NonNull::new).map(TaskHeader)
 }
 
 /// A private runtime. It must live on a thread of its own, since the caller may be inside another.
@@ -145,7 +145,7 @@ impl Prober {
         }
         // SAFETY: that word points to the task's vtable, and the copy does all that the vtable does, for ever. Each task is
         // of that one type and idle, and no other thread knows of it.
-        let spy_on = |task: Header| unsafe {
+        let spy_on = |task: TaskHeader| unsafe {
             task.0.as_ptr().add(VTABLE as usize).cast::<*const AtomicU64>().write_volatile(SPIES.as_ptr())
         };
         spy_on(header);

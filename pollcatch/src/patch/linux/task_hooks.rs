@@ -1,8 +1,9 @@
 //! The hooks that go in the task vtables. They stay for the life of the process, and without a `Catcher` only pass calls on.
 
-use super::header::{Header, TaskVtable, is_worker_of};
+use super::header::{TaskHeader, TaskVtable, is_worker_of};
 use super::waker_hooks::TaskRef;
 use crate::hot_path::awaits::{self, Polling};
+use crate::hot_path::slots;
 use crate::hot_path::{Runtime, SETTINGS, Task, polls, records};
 use crate::patch::ids;
 use crate::patch::state::{TaskState, TaskStatus};
@@ -43,9 +44,9 @@ pub(super) unsafe fn remember(vtables: &[u64], has_locations: bool) {
         let has_location = has_locations && entry(LOCATION_OFFSET) == entry(ID_OFFSET) + 8;
         TaskVtable {
             address,
-            poll: std::mem::transmute::<u64, unsafe fn(Header)>(entry(POLL)),
-            shutdown: std::mem::transmute::<u64, unsafe fn(Header)>(entry(SHUTDOWN)),
-            try_read_output: std::mem::transmute::<u64, unsafe fn(Header, *mut (), &Waker)>(entry(TRY_READ_OUTPUT)),
+            poll: std::mem::transmute::<u64, unsafe fn(TaskHeader)>(entry(POLL)),
+            shutdown: std::mem::transmute::<u64, unsafe fn(TaskHeader)>(entry(SHUTDOWN)),
+            try_read_output: std::mem::transmute::<u64, unsafe fn(TaskHeader, *mut (), &Waker)>(entry(TRY_READ_OUTPUT)),
             id_offset: entry(ID_OFFSET) as u32,
             scheduler_offset: entry(SCHEDULER_OFFSET) as u32,
             location_offset: if has_location { entry(LOCATION_OFFSET) as u32 } else { 0 },
@@ -68,14 +69,14 @@ pub(super) fn hooks() -> [(usize, u64); 3] {
 ///
 /// The task must be alive.
 #[inline(always)]
-unsafe fn original(task: Header) -> &'static TaskVtable {
+unsafe fn original(task: TaskHeader) -> &'static TaskVtable {
     // Tokio reached the hook through this very vtable, so it is one that we know. Otherwise there is nothing to call.
     // SAFETY: the caller's promise.
     unsafe { task.vtable() }.unwrap_or_else(|| std::process::abort())
 }
 
 /// The task is alive until its own `poll` is called, and is touched after that only through a `TaskRef`.
-unsafe fn poll(task: Header) {
+unsafe fn poll(task: TaskHeader) {
     // SAFETY: Tokio keeps to `poll`'s terms. Each offset is one that the task's own vtable gives.
     unsafe {
         let original = original(task);
@@ -129,7 +130,7 @@ unsafe fn poll(task: Header) {
 /// # Safety
 ///
 /// The job must be alive and not running, and have `len` bytes.
-pub(super) unsafe fn closure_word(job: Header, offset: u32, len: u32) -> u64 {
+pub(super) unsafe fn closure_word(job: TaskHeader, offset: u32, len: u32) -> u64 {
     type Memcpy = unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
     let mut word = [0; 8];
     if offset + 8 <= len {
@@ -147,7 +148,7 @@ pub(super) unsafe fn closure_word(job: Header, offset: u32, len: u32) -> u64 {
 ///
 /// As for `poll`.
 #[inline(never)]
-unsafe fn run_job(job: Header, original: &TaskVtable) {
+unsafe fn run_job(job: TaskHeader, original: &TaskVtable) {
     // SAFETY: the caller's promise.
     unsafe {
         let closure = closure_word(job, closure_offset(original.id_offset, original.location_offset), original.len);
@@ -156,7 +157,7 @@ unsafe fn run_job(job: Header, original: &TaskVtable) {
 }
 
 /// The other way for a task to end: its runtime is shutting down.
-unsafe fn shutdown(task: Header) {
+unsafe fn shutdown(task: TaskHeader) {
     // SAFETY: Tokio keeps to `shutdown`'s terms.
     unsafe {
         let original = original(task);
@@ -171,7 +172,7 @@ unsafe fn shutdown(task: Header) {
 }
 
 /// Tokio calls it to poll the task's `JoinHandle`.
-unsafe fn try_read_output(task: Header, output: *mut (), waker: &Waker) {
+unsafe fn try_read_output(task: TaskHeader, output: *mut (), waker: &Waker) {
     // SAFETY: Tokio keeps to `try_read_output`'s terms.
     unsafe {
         let original = original(task);
@@ -210,7 +211,7 @@ pub(crate) fn task_states(tasks: &[u64]) -> Vec<Option<TaskState>> {
 /// What the calling thread is to the runtime that owns a task.
 #[cold]
 fn runtime(number: u64, scheduler: u64) -> Runtime {
-    let is_worker = || polls::own_slot().is_some_and(|slot| is_worker_of(slot.job().key, scheduler));
+    let is_worker = || slots::own().is_some_and(|slot| is_worker_of(slot.job().key, scheduler));
     match ids::workers() {
         Some(workers @ 1..) => Runtime { number, scheduler, workers },
         None if is_worker() => Runtime { number, scheduler, workers: 0 },

@@ -6,15 +6,15 @@
 //! A hook changes no waker, with one exception. A clone that stays inside Tokio gets a tag in its data, and the vtable
 //! [`TAGGED`]. The tag holds the waker's own data and the index, so nothing that befalls a record can misdirect a wake.
 
-use super::header::Header;
-use crate::hot_path::awaits::{self, End, Tag};
-use crate::hot_path::records::Key;
+use super::header::TaskHeader;
+use crate::hot_path::awaits::{self, Tag, WakerEnd};
+use crate::hot_path::records::TaskKey;
 use crate::os::stack_position;
 use pollcatch_tokio_abi::layout::{COMPLETE, NOTIFIED, RUNNING, STATE};
 use std::ptr::{self, NonNull};
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 /// A `RawWaker`, which is returned in two registers, in an order that is the compiler's to choose.
 type RawPair = (usize, usize);
@@ -39,6 +39,7 @@ impl WakerVtable {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Wakee {
     Task,
+    #[cfg_attr(not(feature = "tokio"), allow(dead_code))]
     Root,
     /// The value in an `Arc`.
     Child,
@@ -81,15 +82,15 @@ impl<const HIGH: usize, const LOW: usize> Hooks<HIGH, LOW> {
     }
 
     unsafe fn wake(data: usize) {
-        unsafe { end(data, Self::INDEX, End::Wake, None, stack_position()) }
+        unsafe { end(data, Self::INDEX, WakerEnd::Wake, None, stack_position()) }
     }
 
     unsafe fn wake_by_ref(data: usize) {
-        unsafe { end(data, Self::INDEX, End::WakeByRef, None, stack_position()) }
+        unsafe { end(data, Self::INDEX, WakerEnd::WakeByRef, None, stack_position()) }
     }
 
     unsafe fn drop(data: usize) {
-        unsafe { end(data, Self::INDEX, End::Drop, None, 0) }
+        unsafe { end(data, Self::INDEX, WakerEnd::Drop, None, 0) }
     }
 }
 
@@ -135,7 +136,7 @@ impl TaggedData {
     ///
     /// As for `end`.
     #[inline(always)]
-    unsafe fn end(self, how: End, origin: usize) {
+    unsafe fn end(self, how: WakerEnd, origin: usize) {
         // SAFETY: the caller's promise. A tagged waker holds the reference that a plain one would.
         unsafe { end(self.data(), self.vtable(), how, Some(self.tag()), origin) }
     }
@@ -145,30 +146,30 @@ impl TaggedData {
 #[allow(clippy::undocumented_unsafe_blocks)]
 static TAGGED: WakerVtable = WakerVtable {
     clone: |data| unsafe { clone(TaggedData(data).data(), TaggedData(data).vtable(), 0) },
-    wake: |data| unsafe { TaggedData(data).end(End::Wake, stack_position()) },
-    wake_by_ref: |data| unsafe { TaggedData(data).end(End::WakeByRef, stack_position()) },
-    drop: |data| unsafe { TaggedData(data).end(End::Drop, 0) },
+    wake: |data| unsafe { TaggedData(data).end(WakerEnd::Wake, stack_position()) },
+    wake_by_ref: |data| unsafe { TaggedData(data).end(WakerEnd::WakeByRef, stack_position()) },
+    drop: |data| unsafe { TaggedData(data).end(WakerEnd::Drop, 0) },
 };
 
 /// # Safety
 ///
 /// `data` must be that of a live waker whose wakee is a task.
 #[inline(always)]
-unsafe fn header(data: usize) -> Header {
+unsafe fn header(data: usize) -> TaskHeader {
     // SAFETY: such data is the address of the task's header.
-    Header(unsafe { NonNull::new_unchecked(ptr::with_exposed_provenance_mut(data)) })
+    TaskHeader(unsafe { NonNull::new_unchecked(ptr::with_exposed_provenance_mut(data)) })
 }
 
 /// # Safety
 ///
 /// `data` must be that of a live waker with this wakee.
 #[inline(always)]
-unsafe fn key(data: usize, wakee: Wakee) -> Option<Key> {
+unsafe fn key(data: usize, wakee: Wakee) -> Option<TaskKey> {
     match wakee {
         // SAFETY: the waker keeps the task alive.
         Wakee::Task => unsafe { header(data).vtable()?.key(header(data)) },
-        Wakee::Root => Key::root(data as u64),
-        Wakee::Child => Key::child(data as u64),
+        Wakee::Root => TaskKey::root(data as u64),
+        Wakee::Child => TaskKey::child(data as u64),
     }
 }
 
@@ -183,13 +184,7 @@ unsafe fn clone(data: usize, index: usize, origin: usize) -> RawPair {
     // SAFETY: the caller's promise. A child's data follows its `Arc`'s counts, so 16 bytes before it are in the allocation.
     let (plain, key) = unsafe {
         let is_unproven = patched.wakee == Wakee::Child && !patched.has_arc_count.load(Relaxed);
-        let count = || {
-            if is_unproven {
-                AtomicUsize::from_ptr(ptr::with_exposed_provenance_mut(data - 16)).load(Relaxed)
-            } else {
-                0
-            }
-        };
+        let count = || if is_unproven { crate::os::peek(data - 16) } else { 0 };
         let before = count();
         let plain = (patched.original.clone)(data);
         if count() != before {
@@ -208,7 +203,7 @@ unsafe fn clone(data: usize, index: usize, origin: usize) -> RawPair {
 ///
 /// `data` must be that of a live waker of the vtable with this index, which the caller gives up unless it wakes by reference.
 #[inline(never)]
-unsafe fn end(data: usize, index: usize, how: End, tag: Option<Tag>, origin: usize) {
+unsafe fn end(data: usize, index: usize, how: WakerEnd, tag: Option<Tag>, origin: usize) {
     let Patched { original, wakee, .. } = patched(index);
     // SAFETY: the caller's promise. The waker's reference is passed on last, and nothing is touched after that.
     unsafe {
@@ -218,22 +213,25 @@ unsafe fn end(data: usize, index: usize, how: End, tag: Option<Tag>, origin: usi
             awaits::ended(key, tag, how, origin, is_parked);
         }
         match how {
-            End::Wake => (original.wake)(data),
-            End::WakeByRef => (original.wake_by_ref)(data),
-            End::Drop => (original.drop)(data),
+            WakerEnd::Wake => (original.wake)(data),
+            WakerEnd::WakeByRef => (original.wake_by_ref)(data),
+            WakerEnd::Drop => (original.drop)(data),
         }
+    }
+    if *wakee == Wakee::Child {
+        awaits::child_woken();
     }
 }
 
 /// One reference to a task, as a waker has.
-pub(super) struct TaskRef(Header);
+pub(super) struct TaskRef(TaskHeader);
 
 impl TaskRef {
     /// # Safety
     ///
     /// The task must be alive, and the tasks' waker vtable patched.
     #[inline(always)]
-    pub(super) unsafe fn new(task: Header) -> TaskRef {
+    pub(super) unsafe fn new(task: TaskHeader) -> TaskRef {
         // SAFETY: the caller's promise.
         unsafe { (patched(TASKS).original.clone)(task.address() as usize) };
         TaskRef(task)

@@ -181,11 +181,11 @@ fn hook_like(waker: &Waker, wakee: Wakee) -> bool {
 
 /// Watches the waker that `block_on` gave to its future. Returns that future's key, unless its awaits cannot be watched.
 #[cfg(feature = "tokio")]
-pub(crate) fn hook_root(waker: &Waker) -> Option<crate::hot_path::records::Key> {
+pub(crate) fn hook_root(waker: &Waker) -> Option<crate::hot_path::records::TaskKey> {
     if !hook_like(waker, Wakee::Root) {
         return None;
     }
-    crate::hot_path::records::Key::root(waker.data().addr() as u64)
+    crate::hot_path::records::TaskKey::root(waker.data().addr() as u64)
 }
 
 /// Watches the wakers of one type of ours. They must be made with `Waker::from` of an `Arc`. Returns whether that worked.

@@ -8,17 +8,17 @@ use pollcatch_format::{Wait, WaitKind};
 
 /// Past this, the lightest stack gives its time to another, so that a poll's record fits one event.
 const MAX_ENTRIES: usize = 48;
-/// A poll that was seen in this many waits probably had more, between the looks.
+/// A poll that was seen in this many waits probably had more, between the samples.
 const MANY_WAITS: u32 = 3;
-/// An unfinished poll is divided only if one part in this of it has been seen.
-const LEAST_SEEN: u64 = 5;
-/// ShortSleeps that took one part in this of a poll are shown, though no look landed in one.
-const NOTABLE_NAPS: u64 = 10;
+/// An unfinished poll is divided only if this share of it has been seen.
+const MIN_SHARE_SEEN: f64 = 0.2;
+/// Short sleeps that took this share of a poll are shown, though no sample landed in one.
+const MIN_SHORT_SLEEP_SHARE: f64 = 0.1;
 const UNKNOWN_WAIT: Wait = Wait { kind: WaitKind::Other, target: None };
 
 /// One stack, and the time in it.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Entry {
+pub(crate) struct SampleEntry {
     pub(crate) trace: Trace,
     /// `None` if the thread was running.
     pub(crate) wait: Option<Wait>,
@@ -31,11 +31,11 @@ pub(crate) struct Entry {
 }
 
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Entries(pub(crate) Vec<Entry>);
+pub(crate) struct SampleEntries(pub(crate) Vec<SampleEntry>);
 
-impl Entries {
+impl SampleEntries {
     /// Returns where it went. The entry at `pinned` keeps its place.
-    pub(super) fn add(&mut self, entry: Entry, pinned: Option<usize>) -> usize {
+    pub(super) fn add(&mut self, entry: SampleEntry, pinned: Option<usize>) -> usize {
         let all = &mut self.0;
         if let Some(index) = all
             .iter()
@@ -62,7 +62,7 @@ impl Entries {
 
 /// A reading of a thread's CPU clock.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct Reading {
+pub(crate) struct CpuReading {
     pub(crate) at: Ticks,
     pub(crate) cpu: Ticks,
 }
@@ -88,22 +88,22 @@ impl Division {
 pub(super) struct Account {
     start: Ticks,
     /// The last reading, and the entry of the wait that the thread was in then.
-    last: (Reading, Option<usize>),
+    last: (CpuReading, Option<usize>),
     last_sample: Ticks,
     /// That sample's entry, and the most of the time after it that it can stand for.
     reach: Option<(usize, Ticks)>,
     observed: Division,
     /// The part of `starved` that lies between two running moments with work in between, and so may hide short sleeps.
     between_work: Ticks,
-    /// The part of `starved` that came in stretches so long that a look should have landed in them, and did not.
+    /// The part of `starved` that came in stretches so long that a sample should have landed in them, and did not.
     unwatched: Ticks,
     waits: u32,
     pub(super) short_sleeps: ShortSleeps,
-    pub(super) entries: Entries,
+    pub(super) entries: SampleEntries,
 }
 
 impl Account {
-    pub(super) fn new(start: Reading) -> Account {
+    pub(super) fn new(start: CpuReading) -> Account {
         Account { start: start.at, last: (start, None), last_sample: start.at, ..Account::default() }
     }
 
@@ -114,19 +114,19 @@ impl Account {
 
     /// A timer's sample, `gap` of CPU time after the last. The two share an ordinary gap. The rest of a longer one is
     /// this sample's, because a signal waits for a long system call to return.
-    pub(super) fn sampled(&mut self, now: Reading, gap: Ticks, entry: Entry, rules: &Rules) {
+    pub(super) fn sampled(&mut self, now: CpuReading, gap: Ticks, entry: SampleEntry, rules: &Rules) {
         let mut weight = gap.min(now.at - std::mem::replace(&mut self.last_sample, now.at));
         if let Some((earlier, reach)) = self.reach {
             self.entries.0[earlier].weight += weight.min(reach) / 2;
             weight = weight - weight.min(reach) / 2;
         }
-        let index = self.entries.add(Entry { weight: weight.max(Ticks(1)), ..entry }, self.last.1);
+        let index = self.entries.add(SampleEntry { weight: weight.max(Ticks(1)), ..entry }, self.last.1);
         self.reach = Some((index, rules.sample_gap));
         self.advance(now, None, rules);
     }
 
-    /// A look that found it blocked: in a new wait, or without `entry` in the same one.
-    pub(super) fn blocked(&mut self, now: Reading, entry: Option<Entry>, rules: &Rules) {
+    /// A sample that found it blocked: in a new wait, or without `entry` in the same one.
+    pub(super) fn blocked(&mut self, now: CpuReading, entry: Option<SampleEntry>, rules: &Rules) {
         self.waits += u32::from(entry.is_some());
         let wait = match entry {
             Some(entry) => Some(self.entries.add(entry, self.last.1)),
@@ -135,13 +135,13 @@ impl Account {
         self.advance(now, wait, rules);
     }
 
-    /// A look that found it on a CPU, or ready for one.
-    pub(super) fn running(&mut self, now: Reading, rules: &Rules) {
+    /// A sample that found it on a CPU, or ready for one.
+    pub(super) fn running(&mut self, now: CpuReading, rules: &Rules) {
         self.advance(now, None, rules);
     }
 
     /// `slept` is whether the thread went to sleep at all. If so, that explains the time in which nobody looked.
-    pub(super) fn end(&mut self, now: Reading, slept: bool, rules: &Rules) {
+    pub(super) fn end(&mut self, now: CpuReading, slept: bool, rules: &Rules) {
         self.advance(now, None, rules);
         let was_seen = self.waits > 0 || self.short_sleeps.within(now.at - self.start) > Ticks::ZERO;
         // Unless it is known to have spent much of the poll waiting for a core. The sleep was then a page fault, say.
@@ -151,7 +151,7 @@ impl Account {
     }
 
     /// Divides the time since the last reading. What was not CPU time was a wait if one was seen at either end.
-    fn advance(&mut self, now: Reading, wait: Option<usize>, rules: &Rules) {
+    fn advance(&mut self, now: CpuReading, wait: Option<usize>, rules: &Rules) {
         if now.at < self.last.0.at {
             return;
         }
@@ -166,7 +166,9 @@ impl Account {
             (observed.cpu + cpu, observed.paused + paused, observed.starved + paused);
         if waiting > 0 {
             observed.blocked += rest;
-            waits.into_iter().flatten().for_each(|index| self.entries.0[index].weight += rest / waiting);
+            for index in waits.into_iter().flatten() {
+                self.entries.0[index].weight += rest / waiting;
+            }
         } else {
             observed.starved += rest;
             self.between_work += if cpu > Ticks::ZERO { rest } else { Ticks::ZERO };
@@ -187,30 +189,33 @@ impl Account {
         (seen.blocked, seen.starved) = (seen.blocked + asleep, seen.starved - asleep);
         let scale = |part: Ticks| length.scaled(part, seen.total());
         let [cpu, blocked, starved, paused] = [seen.cpu, seen.blocked, seen.starved, seen.paused].map(scale);
-        (seen.total() > length / LEAST_SEEN).then_some(Division { cpu, blocked, starved, paused })
+        (seen.total() > length.times(MIN_SHARE_SEEN)).then_some(Division { cpu, blocked, starved, paused })
     }
 
     /// The entries, with weights that add up to the poll's own time. Time in no stack gets an entry without one.
-    pub(super) fn weighed(&self, length: Ticks) -> Vec<Entry> {
+    pub(super) fn weighed(&self, length: Ticks) -> Vec<SampleEntry> {
         let mut entries = self.entries.0.clone();
         if let (Some((index, reach)), (last, None)) = (self.reach, self.last) {
             entries[index].weight += reach.min(last.at - self.last_sample);
         }
         let Some(division) = self.division(length) else { return entries };
-        // It slept where it ran, if no look has shown better.
-        if self.short_sleeps.within(length) > length / NOTABLE_NAPS && entries.iter().all(|entry| entry.wait.is_none())
+        // It slept where it ran, if no sample has shown better.
+        if self.short_sleeps.within(length) > length.times(MIN_SHORT_SLEEP_SHARE)
+            && entries.iter().all(|entry| entry.wait.is_none())
         {
             let heaviest = entries.iter().max_by_key(|entry| entry.weight).cloned();
-            entries.extend(heaviest.map(|entry| Entry { wait: Some(UNKNOWN_WAIT), count: 1, ..entry }));
+            entries.extend(heaviest.map(|entry| SampleEntry { wait: Some(UNKNOWN_WAIT), count: 1, ..entry }));
         }
         for (is_blocked, time) in [(false, division.cpu), (true, division.blocked)] {
-            let mut alike: Vec<&mut Entry> =
+            let mut alike: Vec<&mut SampleEntry> =
                 entries.iter_mut().filter(|entry| entry.wait.is_some() == is_blocked).collect();
             let total = alike.iter().fold(Ticks::ZERO, |sum, entry| sum + entry.weight.max(Ticks(1)));
-            alike.iter_mut().for_each(|entry| entry.weight = time.scaled(entry.weight.max(Ticks(1)), total));
+            for entry in alike.iter_mut() {
+                entry.weight = time.scaled(entry.weight.max(Ticks(1)), total);
+            }
             if alike.is_empty() && time > length / 2 && !entries.is_empty() {
                 let wait = is_blocked.then_some(UNKNOWN_WAIT);
-                entries.push(Entry { wait, at: self.start, weight: time, ..Entry::default() });
+                entries.push(SampleEntry { wait, at: self.start, weight: time, ..SampleEntry::default() });
             }
         }
         entries

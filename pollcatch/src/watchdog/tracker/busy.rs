@@ -1,6 +1,6 @@
 //! Sums the stretches in which a worker had no rest, though no poll was long.
 
-use super::account::{Entries, Entry};
+use super::account::{SampleEntries, SampleEntry};
 use super::messages::{Caught, View};
 use super::rules::Rules;
 use crate::clock::Ticks;
@@ -18,7 +18,7 @@ const LAST_INTERVAL_MS: u64 = 3_600_000;
 
 /// One worker's time since it last rested.
 #[derive(Debug, Default)]
-pub(super) struct Stretch {
+pub(super) struct BusyStretch {
     period: Range<Ticks>,
     /// What has been passed on, or was in long polls.
     accounted: Ticks,
@@ -26,17 +26,17 @@ pub(super) struct Stretch {
     pub(super) long_polls: Vec<Range<Ticks>>,
     /// The time in its short polls, by their samples.
     sampled: Ticks,
-    entries: Entries,
+    entries: SampleEntries,
 }
 
-impl Stretch {
-    pub(super) fn add_short(&mut self, entries: Entries, rules: &Rules) {
+impl BusyStretch {
+    pub(super) fn add_short(&mut self, entries: SampleEntries, rules: &Rules) {
         for entry in entries.0 {
-            // A timer's sample stands for the CPU time between two, and a look for the time between two rounds.
+            // A timer's sample stands for the CPU time between two, and one of the watchdog's for the time between two rounds.
             let weight = if entry.wait.is_some() { rules.period() } else { rules.sample_gap * entry.count.into() };
             self.sampled += weight;
             if !entry.trace.steps.is_empty() {
-                self.entries.add(Entry { weight, ..entry }, None);
+                self.entries.add(SampleEntry { weight, ..entry }, None);
             }
         }
     }
@@ -48,7 +48,7 @@ struct Sum {
     runtime: Runtime,
     total: Ticks,
     longest: Ticks,
-    entries: Entries,
+    entries: SampleEntries,
 }
 
 #[derive(Debug, Default)]
@@ -61,10 +61,10 @@ pub(super) struct Busy {
 
 impl Busy {
     /// Brings a stretch up to date with its thread's view. `is_over` takes what there is of it, though it may go on.
-    pub(super) fn follow(&mut self, stretch: &mut Stretch, view: &View, is_over: bool, rules: &Rules) {
+    pub(super) fn follow(&mut self, stretch: &mut BusyStretch, view: &View, is_over: bool, rules: &Rules) {
         if view.restless.start != stretch.period.start {
             self.harvest(stretch, view, rules.busy_after(), rules);
-            *stretch = Stretch { long_polls: std::mem::take(&mut stretch.long_polls), ..Stretch::default() };
+            *stretch = BusyStretch { long_polls: std::mem::take(&mut stretch.long_polls), ..BusyStretch::default() };
         }
         stretch.period = view.restless.clone();
         for poll in stretch.long_polls.extract_if(.., |poll| poll.end <= view.restless.end) {
@@ -74,7 +74,7 @@ impl Busy {
     }
 
     /// Takes what is new of a stretch, if that is at least `least`.
-    fn harvest(&mut self, stretch: &mut Stretch, view: &View, least: Ticks, rules: &Rules) {
+    fn harvest(&mut self, stretch: &mut BusyStretch, view: &View, least: Ticks, rules: &Rules) {
         let whole = stretch.period.end - stretch.period.start;
         let length = whole - stretch.accounted;
         // With no sample, the worker lacked a CPU.
@@ -89,7 +89,9 @@ impl Busy {
         let sum = self.sums.entry(view.runtime.number).or_default();
         (sum.thread, sum.runtime) = (view.thread, view.runtime);
         (sum.total, sum.longest) = (sum.total + length, sum.longest.max(whole));
-        std::mem::take(&mut stretch.entries.0).into_iter().for_each(|entry| _ = sum.entries.add(entry, None));
+        for entry in std::mem::take(&mut stretch.entries.0) {
+            let _ = sum.entries.add(entry, None);
+        }
         (stretch.accounted, stretch.sampled) = (whole, Ticks::ZERO);
     }
 

@@ -1,6 +1,6 @@
 //! What the tracker is told, and what it answers.
 
-use super::account::{Division, Entry, Reading};
+use super::account::{CpuReading, Division, SampleEntry};
 use super::short_sleeps::Scheduled;
 use crate::capture::Trace;
 use crate::clock::Ticks;
@@ -17,7 +17,7 @@ pub(crate) struct View {
     pub(crate) runtime: Runtime,
     pub(crate) at: Ticks,
     /// The start of the poll that it is in.
-    pub(crate) poll: Option<Reading>,
+    pub(crate) poll: Option<CpuReading>,
     /// How many polls it has begun.
     pub(crate) polls: u64,
     /// The latest time for which it is known to have had no rest.
@@ -25,13 +25,13 @@ pub(crate) struct View {
 }
 
 #[derive(Clone, Debug, Default)]
-pub(crate) enum Seen {
+pub(crate) enum ThreadSeen {
     /// A timer's sample, `gap` of CPU time after the last. Its trace is empty if it was not wanted.
     Sampled { trace: Trace, gap: Ticks },
-    /// A look found it on a CPU, or ready for one.
+    /// A sample found it on a CPU, or ready for one.
     #[default]
     Running,
-    /// A look found it blocked. `None` if it has not moved since the last.
+    /// A sample found it blocked. `None` if it has not moved since the last.
     Blocked(Option<(Trace, Wait)>),
 }
 
@@ -40,11 +40,11 @@ pub(crate) enum Seen {
 pub(crate) struct Sample {
     pub(crate) slot: usize,
     /// The start of the poll.
-    pub(crate) poll: Reading,
-    pub(crate) now: Reading,
+    pub(crate) poll: CpuReading,
+    pub(crate) now: CpuReading,
     pub(crate) allowed: bool,
-    pub(crate) seen: Seen,
-    /// The rest is known for a look only.
+    pub(crate) seen: ThreadSeen,
+    /// The rest is known for a sample only.
     pub(crate) facts: Option<Facts>,
     pub(crate) spans: Vec<Span>,
     /// Known if it was running.
@@ -57,8 +57,8 @@ pub(crate) struct Sample {
 pub(crate) struct Timed {
     pub(crate) slot: usize,
     pub(crate) thread: Thread,
-    pub(crate) start: Reading,
-    pub(crate) end: Reading,
+    pub(crate) start: CpuReading,
+    pub(crate) end: CpuReading,
     pub(crate) facts: Facts,
     pub(crate) slept: bool,
     pub(crate) others: Others,
@@ -67,7 +67,7 @@ pub(crate) struct Timed {
 /// The watchdog reads these in order. So a long poll that a view shows to be over is in `timed`, with all its samples.
 #[derive(Debug, Default)]
 pub(crate) struct Observation {
-    /// By slot. It is empty in a step that only answers looks.
+    /// By slot. It is empty in a step that only answers requests for samples.
     pub(crate) views: Vec<View>,
     pub(crate) timed: Vec<Timed>,
     /// In order of time for each slot.
@@ -105,13 +105,13 @@ pub(crate) struct Caught {
     pub(crate) excused: Ticks,
     pub(crate) driver_unpolled: Ticks,
     pub(crate) division: Option<Division>,
-    pub(crate) entries: Vec<Entry>,
+    pub(crate) entries: Vec<SampleEntry>,
     pub(crate) spans: Vec<Span>,
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct Actions {
-    pub(crate) looks: Vec<SampleRequest>,
+    pub(crate) requests: Vec<SampleRequest>,
     pub(crate) caught: Vec<Caught>,
     /// When the next step is due. `None` if nothing needs one until a thread starts to poll.
     pub(crate) wake: Option<Ticks>,

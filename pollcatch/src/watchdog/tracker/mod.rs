@@ -12,12 +12,12 @@ mod short_sleeps;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use account::{Division, Entry, Reading};
-pub(crate) use messages::{Actions, Caught, Observation, Sample, SampleRequest, Seen, Timed, View};
+pub(crate) use account::{CpuReading, Division, SampleEntry};
+pub(crate) use messages::{Actions, Caught, Observation, Sample, SampleRequest, ThreadSeen, Timed, View};
 pub(crate) use short_sleeps::Scheduled;
 
 use crate::clock::Ticks;
-use busy::{Busy, Stretch};
+use busy::{Busy, BusyStretch};
 use open_poll::OpenPoll;
 use rules::Rules;
 
@@ -34,12 +34,12 @@ struct Followed {
     polls: Vec<OpenPoll>,
     /// The start of the last long poll that ended. Its slot shows it for a moment longer.
     last_timed: Ticks,
-    stretch: Stretch,
+    stretch: BusyStretch,
 }
 
 impl Followed {
     /// `None` if it is over.
-    fn poll(&mut self, start: Reading, rules: &Rules) -> Option<&mut OpenPoll> {
+    fn poll(&mut self, start: CpuReading, rules: &Rules) -> Option<&mut OpenPoll> {
         if start.at > self.last_timed && !self.polls.iter().any(|poll| poll.start == start.at) {
             self.polls.push(OpenPoll::new(start, rules));
         }
@@ -70,7 +70,9 @@ impl Tracker {
     pub(super) fn step(&mut self, now: Ticks, observation: Observation) -> Actions {
         let Observation { views, timed, samples, pause, is_settling, is_last } = observation;
         let mut actions = Actions::default();
-        pause.into_iter().for_each(|pause| self.rules.pause = pause);
+        if let Some(pause) = pause {
+            self.rules.pause = pause;
+        }
         let slots = timed.iter().map(|timed| timed.slot).chain(samples.iter().map(|sample| sample.slot));
         let slots = slots.map(|slot| slot + 1).chain([views.len(), self.threads.len()]);
         self.threads.resize_with(slots.max().unwrap_or(0), Followed::default);
@@ -92,14 +94,20 @@ impl Tracker {
             thread.stretch.long_polls.push(timed.start.at..timed.end.at);
         }
         let count = views.len();
-        views.into_iter().enumerate().for_each(|(slot, view)| self.take_view(slot, view, is_settling, &mut actions));
+        for (slot, view) in views.into_iter().enumerate() {
+            self.take_view(slot, view, is_settling, &mut actions);
+        }
         self.turn = (self.turn + TURN_STEP) % count.max(1);
         for slot in (self.turn..count).chain(0..self.turn) {
             self.plan(slot, now, is_last, &mut actions);
         }
         match self.busy.due() {
             Some(due) if now >= due || is_settling => actions.caught.extend(self.busy.take(now)),
-            due => due.into_iter().for_each(|due| actions.wake_by(due)),
+            due => {
+                if let Some(due) = due {
+                    actions.wake_by(due);
+                }
+            }
         }
         actions
     }
@@ -139,7 +147,7 @@ impl Tracker {
         thread.view = view;
     }
 
-    /// Asks for a look if one is due, reports a poll that is stuck, and says when more will be due.
+    /// Asks for a sample if one is due, reports a poll that is stuck, and says when more will be due.
     fn plan(&mut self, slot: usize, now: Ticks, is_last: bool, actions: &mut Actions) {
         let (thread, rules) = (&mut self.threads[slot], &mut self.rules);
         let View { thread: owner, poll, ref restless, .. } = thread.view;
@@ -153,15 +161,15 @@ impl Tracker {
             poll.next_report = Some(now + age);
             actions.caught.push(poll.caught(owner, now));
         }
-        let look = SampleRequest { slot, unmoved_at: poll.account.blocked_at() };
+        let request = SampleRequest { slot, unmoved_at: poll.account.blocked_at() };
         if now >= poll.next_look {
-            let is_allowed = rules.spend_look(now, poll.looks == 0);
-            actions.looks.extend(is_allowed.then_some(look));
+            let is_allowed = rules.spend_look(now, poll.requests == 0);
+            actions.requests.extend(is_allowed.then_some(request));
             (poll.was_passed_over, poll.next_look) =
                 (poll.was_passed_over || !is_allowed, now + rules.between_looks(age));
-        } else if is_busy && poll.looks == 0 && !rules.is_young(age) && rules.spend_busy_stack(now) {
+        } else if is_busy && poll.requests == 0 && !rules.is_young(age) && rules.spend_busy_stack(now) {
             // No timer samples short polls that block.
-            actions.looks.push(look);
+            actions.requests.push(request);
         }
         let regular = now + rules.period();
         actions.wake_by(if rules.is_young(age) { regular - age } else { poll.next_look.min(regular) });

@@ -1,7 +1,7 @@
 //! One poll that has been seen, from then until it ends.
 
-use super::account::{Account, Entry, Reading};
-use super::messages::{Caught, Sample, Seen, Timed};
+use super::account::{Account, CpuReading, SampleEntry};
+use super::messages::{Caught, Sample, ThreadSeen, Timed};
 use super::rules::Rules;
 use crate::capture::Trace;
 use crate::clock::Ticks;
@@ -10,8 +10,8 @@ use crate::os::Thread;
 use crate::workers::Others;
 use pollcatch_format::{Source, Span};
 
-/// A poll that ran for less than one part in this has mostly waited.
-const MOSTLY_WAITED: u64 = 4;
+/// A poll that ran for less than this share has mostly waited.
+const MIN_RUNNING_SHARE: f64 = 0.25;
 
 #[derive(Debug, Default)]
 pub(super) struct OpenPoll {
@@ -21,14 +21,14 @@ pub(super) struct OpenPoll {
     /// When `facts` were read, if the thread was inside `allow_blocking` then.
     allowing_at: Option<Ticks>,
     handed_off_at: Option<Ticks>,
-    /// The time in which the I/O driver went unpolled, up to the last look. Then that look, and whether it still did.
+    /// The time in which the I/O driver went unpolled, up to the last sample. Then that sample, and whether it still did.
     driver_unpolled: Ticks,
     last_look: (Ticks, bool),
     spans: Vec<Span>,
     samples: u32,
-    pub(super) looks: u32,
+    pub(super) requests: u32,
     pub(super) next_look: Ticks,
-    /// Whether a look was due, and could not be afforded.
+    /// Whether a sample was due, and could not be afforded.
     pub(super) was_passed_over: bool,
     /// When it will next be reported as stuck, once it has been.
     pub(super) next_report: Option<Ticks>,
@@ -36,7 +36,7 @@ pub(super) struct OpenPoll {
 }
 
 impl OpenPoll {
-    pub(super) fn new(start: Reading, rules: &Rules) -> OpenPoll {
+    pub(super) fn new(start: CpuReading, rules: &Rules) -> OpenPoll {
         let next_look = start.at + rules.first_look();
         OpenPoll { start: start.at, account: Account::new(start), next_look, ..OpenPoll::default() }
     }
@@ -46,10 +46,10 @@ impl OpenPoll {
         if let Some(facts) = sample.facts {
             (self.facts, self.allowing_at) = (facts, allowed.then_some(now.at));
             self.see_others(sample.others);
-            // A worker that is woken and finds nothing to do takes the driver, so it has been so since the last look.
+            // A worker that is woken and finds nothing to do takes the driver, so it has been so since the last sample.
             let (earlier, _) = std::mem::replace(&mut self.last_look, (now.at, sample.others.is_driver_unpolled));
             self.driver_unpolled += if self.last_look.1 { now.at - earlier.max(self.start) } else { Ticks::ZERO };
-            self.looks += 1;
+            self.requests += 1;
         }
         if let Some(counts) = sample.scheduled {
             self.account.short_sleeps.note(now.at, counts, rules.longest_short_sleep());
@@ -57,14 +57,15 @@ impl OpenPoll {
         if sample.spans.len() >= self.spans.len() {
             self.spans = sample.spans;
         }
-        let entry = |trace: Trace, wait| Entry { trace, wait, allowed, at: now.at, count: 1, weight: Ticks::ZERO };
+        let entry =
+            |trace: Trace, wait| SampleEntry { trace, wait, allowed, at: now.at, count: 1, weight: Ticks::ZERO };
         match sample.seen {
-            Seen::Sampled { trace, gap } => {
+            ThreadSeen::Sampled { trace, gap } => {
                 self.samples += 1;
                 self.account.sampled(now, gap, entry(trace, None), rules);
             }
-            Seen::Running => self.account.running(now, rules),
-            Seen::Blocked(place) => {
+            ThreadSeen::Running => self.account.running(now, rules),
+            ThreadSeen::Blocked(place) => {
                 self.account.blocked(now, place.map(|(trace, wait)| entry(trace, Some(wait))), rules)
             }
         }
@@ -87,7 +88,7 @@ impl OpenPoll {
         let length = end - self.start;
         let (division, mut entries) = (self.account.division(length), self.account.weighed(length));
         // A chance sample of its few running moments says nothing of where it waited.
-        let has_waited = division.is_none_or(|division| division.cpu < length / MOSTLY_WAITED);
+        let has_waited = division.is_none_or(|division| division.cpu < length.times(MIN_RUNNING_SHARE));
         let has_wait = entries.iter().any(|entry| entry.wait.is_some() && !entry.trace.steps.is_empty());
         let unsampled = self.was_passed_over && !has_wait && self.samples <= u32::from(has_waited);
         entries.retain(|_| !unsampled);

@@ -1,12 +1,12 @@
-//! The times by which the tracker acts, and the looks that it may spend. Every tuned number of its timing is here.
+//! The times by which the tracker acts, and the samples that it may spend. Every tuned number of its timing is here.
 
 use crate::bucket::Bucket;
 use crate::clock::Ticks;
 use std::ops::Range;
 
 /// Looks cost about 30 µs, so this many a second keeps a storm to a few percent of a core.
-const LOOKS_A_SECOND: u64 = 2000;
-const LOOKS_AT_ONCE: u64 = 128;
+const REQUESTS_A_SECOND: u64 = 2000;
+const REQUESTS_AT_ONCE: u64 = 128;
 /// A busy runtime is sampled for as long as it stays so. These give its shares in a second, and then cost next to nothing.
 const BUSY_STACKS_A_SECOND: u64 = 25;
 const BUSY_STACKS_AT_ONCE: u64 = 200;
@@ -22,11 +22,11 @@ const LONGEST_PERIOD_MS: u64 = 100;
 /// A poll that a round finds younger than this part of the threshold is most likely short, and gets no round of its own.
 const YOUNG_A_THRESHOLD: u64 = 50;
 /// A poll is looked at this often in a threshold, but no more often than this a millisecond, or less often than this.
-const LOOKS_A_THRESHOLD: u64 = 4;
-const MOST_LOOKS_A_MS: u64 = 4;
+const REQUESTS_A_THRESHOLD: u64 = 4;
+const MOST_REQUESTS_A_MS: u64 = 4;
 const LONGEST_FIRST_GAP_MS: u64 = 25;
-/// Later looks come further apart, which keeps the error in each stack's time to one part in this of the poll.
-const LOOKS_AN_AGE: u64 = 50;
+/// Later samples come further apart, which keeps the error in each stack's time to this share of the poll.
+const GAP_SHARE: f64 = 0.02;
 /// A poll of this age is a hang, in which nothing is likely to change, and is looked at only this often.
 const HANG_MS: u64 = 10_000;
 const HANG_GAP_MS: u64 = 50;
@@ -35,7 +35,7 @@ const STUCK_MS: u64 = 1000;
 /// A worker is busy once it has had no rest for this many thresholds, and for this long. Shorter bursts are ordinary.
 const BUSY_THRESHOLDS: u64 = 3;
 const BUSY_MS: u64 = 30;
-/// A storm is taken to go on for this long after a look was last refused.
+/// A storm is taken to go on for this long after a sample was last refused.
 const STORM_MS: u64 = 1000;
 
 #[derive(Default)]
@@ -46,10 +46,10 @@ pub(crate) struct Rules {
     pub(crate) sample_gap: Ticks,
     /// The last time for which the whole process stood still.
     pub(super) pause: Range<Ticks>,
-    looks: Bucket,
+    requests: Bucket,
     busy_stacks: Bucket,
     drafts: Bucket,
-    /// When a look was last refused.
+    /// When a sample was last refused.
     refused: Option<Ticks>,
 }
 
@@ -75,16 +75,16 @@ impl Rules {
 
     /// The time until the next look at a poll of this age.
     pub(super) fn between_looks(&self, age: Ticks) -> Ticks {
-        let closest = (self.threshold / LOOKS_A_THRESHOLD).min(self.millis(LONGEST_FIRST_GAP_MS));
+        let closest = (self.threshold / REQUESTS_A_THRESHOLD).min(self.millis(LONGEST_FIRST_GAP_MS));
         if age > self.millis(HANG_MS) {
             return self.millis(HANG_GAP_MS);
         }
-        (age / LOOKS_AN_AGE).min(self.threshold).max(closest).max(self.longest_short_sleep())
+        (age.times(GAP_SHARE)).min(self.threshold).max(closest).max(self.longest_short_sleep())
     }
 
     /// Looks can land in sleeps that are longer than this.
     pub(super) fn longest_short_sleep(&self) -> Ticks {
-        self.millisecond / MOST_LOOKS_A_MS
+        self.millisecond / MOST_REQUESTS_A_MS
     }
 
     pub(super) fn stuck_after(&self) -> Ticks {
@@ -95,15 +95,15 @@ impl Rules {
         (self.threshold * BUSY_THRESHOLDS).max(self.millis(BUSY_MS))
     }
 
-    /// Whether there have lately been more long polls than looks.
+    /// Whether there have lately been more long polls than samples.
     pub(super) fn is_storm(&self, now: Ticks) -> bool {
         self.refused.is_some_and(|refused| now - refused < self.millis(STORM_MS))
     }
 
-    /// Whether a look may be taken. Half the burst is kept for polls that have had none.
+    /// Whether a sample may be taken. Half the burst is kept for polls that have had none.
     pub(super) fn spend_look(&mut self, now: Ticks, is_first: bool) -> bool {
-        let burst = if is_first { LOOKS_AT_ONCE } else { LOOKS_AT_ONCE / 2 };
-        let is_allowed = self.looks.take(now, self.millis(1000) / LOOKS_A_SECOND, burst);
+        let burst = if is_first { REQUESTS_AT_ONCE } else { REQUESTS_AT_ONCE / 2 };
+        let is_allowed = self.requests.take(now, self.millis(1000) / REQUESTS_A_SECOND, burst);
         self.refused = if is_allowed { self.refused } else { Some(now) };
         is_allowed
     }

@@ -1,4 +1,4 @@
-//! Measures sleeps that are too brief for a look to land in, such as reads and page faults on a fast disk.
+//! Measures sleeps that are too brief for a sample to land in, such as reads and page faults on a fast disk.
 //!
 //! Without this, their time would pass for lack of CPU.
 
@@ -6,8 +6,8 @@ use crate::clock::Ticks;
 
 /// With fewer turns on a core than this, the counts prove nothing.
 const LEAST_TURNS: u64 = 8;
-/// Nor do they if that many short_sleeps could not fill one part in this of the time.
-const LEAST_COVER: u64 = 4;
+/// Nor do they if that many short sleeps could not fill this share of the time.
+const MIN_SHARE_OF_TIME: f64 = 0.25;
 
 /// What the kernel's scheduler has counted for a thread, at some moment.
 #[derive(Clone, Copy, Debug, Default)]
@@ -33,7 +33,7 @@ impl ShortSleeps {
         let (span, turns) = (now - since, counts.turns.saturating_sub(earlier.turns));
         // The kernel counts neither a hypervisor's pauses nor throttling as a wait, but those come in few, long pieces.
         let most = longest_short_sleep * turns;
-        let has_short_sleeps = turns >= LEAST_TURNS && most * LEAST_COVER >= span;
+        let has_short_sleeps = turns >= LEAST_TURNS && most >= span.times(MIN_SHARE_OF_TIME);
         self.runnable = counts.runnable - earlier.runnable;
         let asleep = span - self.runnable;
         self.share = (if has_short_sleeps { asleep.min(most) } else { Ticks::ZERO }, span);

@@ -22,7 +22,7 @@ enum Does {
 type Script = Vec<(Does, u64, bool)>;
 
 #[derive(Clone, Copy, Default)]
-struct Setting {
+struct TrackerRig {
     /// The whole process stands still for this time.
     pause: Option<(u64, u64)>,
     /// The watchdog alone gets no CPU for this time, and the buffer fills.
@@ -40,16 +40,16 @@ fn tracker() -> Tracker {
     tracker
 }
 
-fn reading(at: u64, cpu: u64) -> Reading {
-    Reading { at: Ticks(at), cpu: Ticks(cpu) }
+fn reading(at: u64, cpu: u64) -> CpuReading {
+    CpuReading { at: Ticks(at), cpu: Ticks(cpu) }
 }
 
-fn sleeping(place: u32) -> Seen {
-    Seen::Blocked(Some((trace(place), Wait { kind: WaitKind::Sleep, target: None })))
+fn sleeping(place: u32) -> ThreadSeen {
+    ThreadSeen::Blocked(Some((trace(place), Wait { kind: WaitKind::Sleep, target: None })))
 }
 
 /// Runs the script in steps of 50 µs, with a timer on the thread's CPU clock. Returns what is caught, and the rounds.
-fn simulate(script: Script, setting: Setting) -> (Vec<Caught>, u64) {
+fn simulate(script: Script, setting: TrackerRig) -> (Vec<Caught>, u64) {
     let (mut tracker, mut pending, mut caught) = (tracker(), Observation::default(), Vec::new());
     let (mut now, mut cpu, mut wake, mut rounds) = (START, 0, Some(START), 0);
     let (mut view, mut slept, mut has_parked) = (View::default(), false, true);
@@ -69,7 +69,7 @@ fn simulate(script: Script, setting: Setting) -> (Vec<Caught>, u64) {
             }
             if let Does::Compute(place) = does {
                 cpu += 50;
-                let seen = Seen::Sampled { trace: trace(place), gap: Ticks(5 * MS) };
+                let seen = ThreadSeen::Sampled { trace: trace(place), gap: Ticks(5 * MS) };
                 let sample = Sample { poll, now: reading(now, cpu), seen, ..Sample::default() };
                 pending.samples.extend((cpu % (5 * MS) == 0).then_some(sample));
             }
@@ -80,15 +80,15 @@ fn simulate(script: Script, setting: Setting) -> (Vec<Caught>, u64) {
             }
             pending.views = vec![View { at: Ticks(now), ..view.clone() }];
             let actions = tracker.step(Ticks(now), std::mem::take(&mut pending));
-            let answer = |look: &SampleRequest| {
+            let answer = |request: &SampleRequest| {
                 let seen = match does {
-                    Does::Block(_) if look.unmoved_at == Some(Ticks(cpu)) => Seen::Blocked(None),
+                    Does::Block(_) if request.unmoved_at == Some(Ticks(cpu)) => ThreadSeen::Blocked(None),
                     Does::Block(place) => sleeping(place),
-                    _ => Seen::Running,
+                    _ => ThreadSeen::Running,
                 };
                 Sample { poll, now: reading(now, cpu), seen, facts: Some(Facts::default()), ..Sample::default() }
             };
-            let samples = actions.looks.iter().map(answer).collect();
+            let samples = actions.requests.iter().map(answer).collect();
             caught.extend(actions.caught);
             caught.extend(tracker.step(Ticks(now), Observation { samples, ..Observation::default() }).caught);
             (wake, rounds) = (actions.wake.map(|wake| wake.0), rounds + 1);
@@ -101,7 +101,7 @@ fn simulate(script: Script, setting: Setting) -> (Vec<Caught>, u64) {
     (caught, rounds)
 }
 
-fn polls(script: Script, setting: Setting) -> Vec<Caught> {
+fn polls(script: Script, setting: TrackerRig) -> Vec<Caught> {
     simulate(script, setting).0.into_iter().filter(|caught| caught.source != Source::Busy).collect()
 }
 
@@ -116,7 +116,7 @@ fn time_at(caught: &Caught, place: u32) -> u64 {
 
 #[test]
 fn time_goes_to_the_call_that_took_it_and_a_poll_is_listed_once() {
-    let found = polls(vec![(Does::Compute(7), 7 * MS, false), (Does::Block(8), 200 * MS, true)], Setting::default());
+    let found = polls(vec![(Does::Compute(7), 7 * MS, false), (Does::Block(8), 200 * MS, true)], TrackerRig::default());
     let [poll] = &found[..] else { panic!("{found:?}") };
     assert_eq!(millis(poll.end - poll.start), 207);
     assert!(time_at(poll, 7).abs_diff(7) <= 2 && time_at(poll, 8).abs_diff(200) <= 2, "{poll:?}");
@@ -124,13 +124,13 @@ fn time_goes_to_the_call_that_took_it_and_a_poll_is_listed_once() {
 
 #[test]
 fn a_short_call_after_a_long_one_gets_its_own_time() {
-    let found = polls(vec![(Does::Block(7), 900 * MS, false), (Does::Block(8), 60 * MS, true)], Setting::default());
+    let found = polls(vec![(Does::Block(7), 900 * MS, false), (Does::Block(8), 60 * MS, true)], TrackerRig::default());
     assert!(time_at(&found[0], 8).abs_diff(60) <= 6, "{found:?}");
 }
 
 #[test]
 fn a_stuck_poll_is_reported_at_each_doubling_under_one_start() {
-    let found = polls(vec![(Does::Block(7), 4500 * MS, true)], Setting::default());
+    let found = polls(vec![(Does::Block(7), 4500 * MS, true)], TrackerRig::default());
     let seen: Vec<(u64, bool)> =
         found.iter().map(|poll| (millis(poll.end - poll.start) / 100, poll.finished)).collect();
     assert_eq!(seen, [(10, false), (20, false), (40, false), (45, true)]);
@@ -141,7 +141,7 @@ fn a_stuck_poll_is_reported_at_each_doubling_under_one_start() {
 fn time_without_a_cpu_is_no_stacks_even_if_the_watchdog_had_none_either() {
     for absence in [(0, 0), (0, 100 * MS)] {
         let script = vec![(Does::Compute(7), MS, false), (Does::Starve, 60 * MS, false), (Does::Compute(7), MS, true)];
-        let found = polls(script, Setting { absence, ..Setting::default() });
+        let found = polls(script, TrackerRig { absence, ..TrackerRig::default() });
         let division = found[0].division.unwrap();
         assert!(millis(division.starved) == 60 && division.paused == Ticks::ZERO && found.len() == 1, "{found:?}");
     }
@@ -149,14 +149,15 @@ fn time_without_a_cpu_is_no_stacks_even_if_the_watchdog_had_none_either() {
 
 #[test]
 fn a_sleep_that_the_watchdog_missed_is_still_a_sleep() {
-    let found = polls(vec![(Does::Block(7), 60 * MS, true)], Setting { absence: (0, 100 * MS), ..Setting::default() });
+    let found =
+        polls(vec![(Does::Block(7), 60 * MS, true)], TrackerRig { absence: (0, 100 * MS), ..TrackerRig::default() });
     assert_eq!(found[0].division.map(|division| millis(division.blocked)), Some(60));
 }
 
 #[test]
 fn a_pause_of_the_process_is_told_apart() {
     let script = (0..400).map(|_| (Does::Compute(7), 500, true)).collect();
-    let found = polls(script, Setting { pause: Some((100_250, 400 * MS)), ..Setting::default() });
+    let found = polls(script, TrackerRig { pause: Some((100_250, 400 * MS)), ..TrackerRig::default() });
     let division = found[0].division.unwrap();
     assert!(
         millis(division.paused) >= 390 && millis(division.cpu + division.blocked) < 10 && found.len() == 1,
@@ -167,7 +168,7 @@ fn a_pause_of_the_process_is_told_apart() {
 #[test]
 fn many_short_polls_are_a_busy_worker_and_no_long_poll() {
     for (does, each) in [(Does::Compute(7), 200), (Does::Compute(7), 2 * MS), (Does::Block(7), 3 * MS)] {
-        let (found, _) = simulate((0..1_000_000 / each).map(|_| (does, each, true)).collect(), Setting::default());
+        let (found, _) = simulate((0..1_000_000 / each).map(|_| (does, each, true)).collect(), TrackerRig::default());
         assert!(found.iter().all(|caught| caught.source == Source::Busy && time_at(caught, 7) > 0), "{found:?}");
         let busy: u64 = found.iter().map(|caught| millis(caught.end - caught.start)).sum();
         assert!((950..=1000).contains(&busy) && found.len() <= 3, "{does:?} of {each}: {busy} in {}", found.len());
@@ -179,7 +180,7 @@ fn neither_long_polls_nor_a_worker_that_rests_are_busy() {
     let resting = (0..500).flat_map(|_| [(Does::Compute(7), 2 * MS, true), (Does::Park, 500, false)]).collect();
     let long = (0..50).map(|_| (Does::Compute(7), 15 * MS, true)).collect();
     for script in [resting, long] {
-        assert!(simulate(script, Setting::default()).0.iter().all(|caught| caught.source != Source::Busy));
+        assert!(simulate(script, TrackerRig::default()).0.iter().all(|caught| caught.source != Source::Busy));
     }
 }
 
@@ -193,7 +194,7 @@ fn each_long_poll_among_short_ones_has_its_stack_wherever_it_falls() {
             script.extend((0..random.u32(..100)).map(|_| (Does::Compute(7), 50, true)));
             script.push((kind(8), 11 * MS, true));
         }
-        let found = polls(script, Setting::default());
+        let found = polls(script, TrackerRig::default());
         assert_eq!(found.iter().map(|poll| time_at(poll, 8)).collect::<Vec<_>>(), [11; 10], "{seed}");
     }
 }
@@ -235,7 +236,9 @@ fn a_poll_keeps_its_stack_when_the_next_is_seen_before_its_end() {
 fn a_poll_that_has_been_timed_is_over_though_its_slot_still_shows_it() {
     let (mut tracker, end) = (following(false, Others::default()), START + 2000 * MS);
     let mut caught = tracker.step(Ticks(end + 1), Observation { timed: timed(end, 0), ..viewing(START, end) }).caught;
-    (1..4).for_each(|round| caught.extend(tracker.step(Ticks(end + round * MS), viewing(0, end + round * MS)).caught));
+    for round in 1..4 {
+        caught.extend(tracker.step(Ticks(end + round * MS), viewing(0, end + round * MS)).caught);
+    }
     assert_eq!(caught.iter().map(|poll| poll.finished).collect::<Vec<_>>(), [true]);
 }
 
@@ -255,7 +258,8 @@ fn sleeps_too_brief_to_be_seen_are_told_from_lack_of_cpu() {
         let seen_at = |step: u64| {
             let (age, is_sample) = (step * 2 * MS, step % 2 == 1);
             let scheduled = Scheduled { runnable: Ticks(age * percent_runnable / 100), turns: step / 2 * turns_a_look };
-            let seen = if is_sample { Seen::Sampled { trace: trace(7), gap: Ticks(MS) } } else { Seen::Running };
+            let seen =
+                if is_sample { ThreadSeen::Sampled { trace: trace(7), gap: Ticks(MS) } } else { ThreadSeen::Running };
             let scheduled = (!is_sample).then_some(scheduled);
             Sample { seen, scheduled, now: reading(START + age, age * 2 / 5), ..asleep(START, 0) }
         };
@@ -270,19 +274,19 @@ fn sleeps_too_brief_to_be_seen_are_told_from_lack_of_cpu() {
 #[test]
 fn an_idle_runtime_needs_no_rounds_and_a_healthy_one_a_round_a_period() {
     let (found, rounds) =
-        simulate(vec![(Does::Compute(7), 100, true), (Does::Park, 60_000 * MS, false)], Setting::default());
+        simulate(vec![(Does::Compute(7), 100, true), (Does::Park, 60_000 * MS, false)], TrackerRig::default());
     assert!(found.is_empty() && rounds < 4, "{rounds}");
     let healthy = (0..1000).flat_map(|_| [(Does::Compute(7), 100, true), (Does::Park, 900, false)]).collect();
-    assert!((120..130).contains(&simulate(healthy, Setting::default()).1));
+    assert!((120..130).contains(&simulate(healthy, TrackerRig::default()).1));
 }
 
 #[test]
 fn in_a_storm_looks_are_rationed_and_every_poll_is_kept() {
-    let (mut tracker, mut looks, mut caught) = (tracker(), 0, Vec::new());
+    let (mut tracker, mut requests, mut caught) = (tracker(), 0, Vec::new());
     for round in 0..100 {
         let (start, end) = (START + round * 12 * MS, START + (round + 1) * 12 * MS);
         let views = vec![viewing(start, start + 6 * MS).views.remove(0); 512];
-        looks += tracker.step(Ticks(start + 6 * MS), Observation { views, ..Observation::default() }).looks.len();
+        requests += tracker.step(Ticks(start + 6 * MS), Observation { views, ..Observation::default() }).requests.len();
         let timed =
             (0..512).map(|slot| Timed { slot, start: reading(start, 0), end: reading(end, 0), ..Timed::default() });
         caught
@@ -290,5 +294,5 @@ fn in_a_storm_looks_are_rationed_and_every_poll_is_kept() {
     }
     // No look was answered, so each poll is left to share the stacks of others.
     assert_eq!((caught.len(), caught.iter().filter(|poll| poll.unsampled).count()), (51_200, 51_200));
-    assert!((2000..3000).contains(&looks), "{looks}");
+    assert!((2000..3000).contains(&requests), "{requests}");
 }

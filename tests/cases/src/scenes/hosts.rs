@@ -66,8 +66,10 @@ pub fn closes() {
         std::thread::spawn(then).join().unwrap();
     }
     start(|| {
-        // SAFETY: the first runtime, whose descriptors these are, never runs again.
-        (3..1024).for_each(|descriptor| _ = unsafe { libc::close(descriptor) });
+        for descriptor in 3..1024 {
+            // SAFETY: the first runtime, whose descriptors these are, never runs again.
+            let _ = unsafe { libc::close(descriptor) };
+        }
         let mut files: Vec<File> = (0..250).map(|number| File::create(format!("{number}.txt")).unwrap()).collect();
         tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(block_once(300));
         sleep(ms(2500));

@@ -4,22 +4,23 @@ mod hosts;
 mod locks;
 mod medley;
 mod polls;
+pub mod time;
 mod waits;
 mod wakers;
 
 use std::time::{Duration, Instant};
 
-fn ms(millis: u64) -> Duration {
+pub fn ms(millis: u64) -> Duration {
     Duration::from_millis(millis)
 }
 
-fn compute(length: Duration) {
+pub fn compute(length: Duration) {
     let start = Instant::now();
     while start.elapsed() < length {} // computes
 }
 
 /// The argument after the scene's name.
-fn variant() -> String {
+pub fn variant() -> String {
     std::env::args().nth(2).unwrap_or_default()
 }
 
@@ -64,6 +65,11 @@ pub fn run() {
         "recursion" => wakers::recursion(),
         "burst" => wakers::burst(),
         "small_stacks" => wakers::small_stacks(),
+        "planted" => time::planted(),
+        "in_a_row" => time::in_a_row(),
+        "behind_an_actor" => time::behind_an_actor(),
+        "starved_buffer" => time::starved_buffer(),
+        "retries" => time::retries(),
         "futexes" => locks::futexes(),
         "held" => locks::held(),
         "reads_twice" => locks::reads_twice(),

@@ -168,7 +168,9 @@ pub async fn leak() {
     let mut ticks = tokio::time::interval(ms(10));
     for _ in 0..300 {
         ticks.tick().await;
-        (0..20).for_each(|_| drop(tokio::spawn(follow(settings.subscribe()))));
+        for _ in 0..20 {
+            drop(tokio::spawn(follow(settings.subscribe())));
+        }
     }
 }
 
@@ -176,7 +178,9 @@ pub async fn leak() {
 #[crate::entry(worker_threads = 2)]
 pub async fn healthy() {
     let ((settings, _), count) = (watch::channel(()), Arc::new(Mutex::new(0)));
-    (0..2000).for_each(|_| drop(tokio::spawn(follow(settings.subscribe()))));
+    for _ in 0..2000 {
+        drop(tokio::spawn(follow(settings.subscribe())));
+    }
     for _ in 0..250 {
         let count = count.clone();
         tokio::spawn(async move { *count.lock().await += 1 }).await.unwrap();

@@ -76,7 +76,8 @@ pub async fn heartbeat() {
 
 #[crate::entry(worker_threads = 2)]
 pub async fn branches() {
-    let (_senders, receivers): (Vec<_>, Vec<_>) = (0..16).map(|_| mpsc::channel::<()>(1)).unzip();
+    let (senders, receivers): (Vec<_>, Vec<_>) = (0..16).map(|_| mpsc::channel::<()>(1)).unzip();
+    std::mem::forget(senders);
     let [
         mut a,
         mut b,
@@ -145,7 +146,7 @@ fn anonymous_kib() -> u64 {
 pub async fn burst() {
     async fn come_and_go(count: usize) {
         let barrier = std::sync::Arc::new(tokio::sync::Barrier::new(count));
-        let wait = |barrier: std::sync::Arc<tokio::sync::Barrier>| async move { drop(barrier.wait().await) };
+        let wait = |barrier: std::sync::Arc<tokio::sync::Barrier>| async move { barrier.wait().await.is_leader() };
         let tasks: Vec<_> = (0..count).map(|_| tokio::spawn(wait(barrier.clone()))).collect();
         for task in tasks {
             task.await.unwrap();

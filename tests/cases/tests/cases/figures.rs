@@ -37,7 +37,9 @@ fn the_exit_line_the_terminal_the_page_and_the_json_agree() {
         let polls = scene.json("longpolls .");
         let blamed = polls.iter().filter(|poll| poll["excused"] == false);
         let mut listed: Vec<u64> = blamed.map(|poll| number(&poll["duration_ns"])).collect();
-        [&mut drawn, &mut listed].into_iter().for_each(|lengths| lengths.sort_unstable());
+        for lengths in [&mut drawn, &mut listed] {
+            lengths.sort_unstable();
+        }
         assert!(count > 0 && drawn.len() as u64 == count && drawn == listed, "seed {seed}: {drawn:?}, {listed:?}");
 
         for (rank, cause) in list(&report["causes"]).enumerate() {

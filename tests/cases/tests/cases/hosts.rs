@@ -82,7 +82,9 @@ fn emptying_its_debug_file_or_its_recording_does_not_hurt_the_program() {
     assert_eq!(fs::metadata(dir.path().join("pollcatch.jfr")).unwrap().permissions().mode() & 0o007, 0);
     let live = decode(dir.path(), "longpolls pollcatch.jfr");
     assert!(!live.out.contains('\x1b') && !live.err.contains("warning"), "{live:?}");
-    ["app.debug", "pollcatch.jfr"].iter().for_each(|name| fs::write(dir.path().join(name), "").unwrap());
+    for name in ["app.debug", "pollcatch.jfr"].iter() {
+        fs::write(dir.path().join(name), "").unwrap();
+    }
     block();
     drop(input);
     assert_eq!(child.wait().unwrap().code(), Some(7));

@@ -10,6 +10,7 @@ mod locks;
 mod polls;
 mod run;
 mod support;
+mod time;
 mod top;
 mod waits;
 mod wakers;

@@ -47,6 +47,11 @@ fn plain_workers_are_known_and_the_body_of_main_is_said_to_be_untimed() {
 }
 
 #[test]
+fn plain_waits_are_counted() {
+    crate::time::assert_planted_waits_are_counted(&record_with(command("").args([&plain(), "planted"])));
+}
+
+#[test]
 fn plain_children_are_named() {
     crate::wakers::assert_children_are_named(&record_with(command("").args([&plain(), "children"])));
 }
@@ -210,11 +215,15 @@ fn what_cannot_be_recorded_is_refused_before_it_runs() {
     refused(&|_| {}, 0o4755, "setuid");
     refused(&|bytes| bytes[18] = 243, 0o755, "another architecture");
     let without_loader = |bytes: &mut [u8]| {
-        bytes[64..64 + 56 * 4].chunks_mut(56).filter(|header| header[0] == 3).for_each(|header| header[0] = 0)
+        for header in bytes[64..64 + 56 * 4].chunks_mut(56).filter(|header| header[0] == 3) {
+            header[0] = 0;
+        }
     };
     refused(&without_loader, 0o755, "statically linked");
     let newer = |bytes: &mut [u8]| {
-        (0..bytes.len() - 9).for_each(|at| _ = bytes[at..].starts_with(b"tokio-1.").then(|| bytes[at + 8] = b'9'))
+        for at in 0..bytes.len() - 9 {
+            let _ = bytes[at..].starts_with(b"tokio-1.").then(|| bytes[at + 8] = b'9');
+        }
     };
     refused(&newer, 0o755, "not among the tested versions");
     record_with(command("").arg("no-such-program")).ran.says(1, &["no program named"]);

@@ -86,7 +86,9 @@ fn on_a_pipe_it_prints_each_finding_and_follows_the_path_to_a_new_file() {
     let (output, lines) = (BufReader::new(top.0.stdout.take().unwrap()), Arc::new(Mutex::new(Vec::new())));
     let printed = lines.clone();
     std::thread::spawn(move || {
-        output.lines().map_while(Result::ok).for_each(|line| printed.lock().unwrap().push(line))
+        for line in output.lines().map_while(Result::ok) {
+            printed.lock().unwrap().push(line);
+        }
     });
     let count = |text: &str| lines.lock().unwrap().iter().filter(|line: &&String| line.contains(text)).count();
     writeln!(service.0.stdin.as_mut().unwrap()).unwrap();

@@ -1,6 +1,6 @@
 //! Servers that use nothing of pollcatch's, for `pollcatch-decoder run`. The argument is `axum` or `actix`.
 //!
-//! `.ci/installed` builds this file as a crate of its own.
+//! `.ci/installed` runs it with an installed decoder.
 
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};

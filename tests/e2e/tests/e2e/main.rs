@@ -1,6 +1,7 @@
-//! Needs `prometheus`, `promtool`, `minio` and `pollcatch-decoder` on the PATH. `.ci/run services` sees to that.
+//! Needs `prometheus`, `promtool`, `minio`, PostgreSQL's `initdb` and `postgres`, and `pollcatch-decoder` on the PATH. `.ci/run services` sees to that.
 
 mod actix;
 mod metrics;
+mod requests;
 mod support;
 mod upload;

@@ -1,0 +1,11 @@
+//! The one list of findings. `rank` makes and orders it, and `words` says each in English.
+//!
+//! Every output takes this list. To add a kind of finding, add a variant to [`Finding`]; the compiler then points to each
+//! place that must rank it and word it.
+
+mod finding;
+mod rank;
+pub mod words;
+
+pub use finding::{BusyRuntime, Finding, LackOfCpu, SlowAwait, Slowness};
+pub use rank::{Observed, rank};

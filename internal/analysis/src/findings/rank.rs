@@ -1,0 +1,252 @@
+//! Says which of the things that were observed are findings, and orders them by the harm that each did to tasks.
+
+use super::finding::{BusyRuntime, Finding, LackOfCpu, SlowAwait, Slowness};
+use crate::causes::Summary;
+use crate::coverage::Coverage;
+use crate::tally::sum;
+use crate::waits::{AwaitTotal, LabelTotal, Trouble, Unpolled, WaitEvidence, Waits};
+use std::cmp::Reverse;
+
+/// Long waits are a finding once they add up to this many thresholds, and to this share of all that requests waited.
+const MIN_THRESHOLDS: u64 = 10;
+const MIN_SHARE_OF_WAITING: f64 = 0.1;
+/// A request is in a loop if it waits this often at one line, for half of its time.
+const MIN_LOOP_WAITS: u64 = 5;
+/// Tasks go round a loop if they wait at one line this often in a second, and this often in a row.
+const MIN_LOOP_RATE: f64 = 1000.0;
+const MIN_LOOP_RUN: u64 = 100;
+/// A lack of CPU that made no poll long counts once it is this share of the long polls' time.
+const MIN_STARVED_SHARE: f64 = 0.1;
+
+/// All that one set of recordings shows.
+#[derive(Debug, Default)]
+pub struct Observed {
+    pub polls: Summary,
+    pub waits: Vec<WaitEvidence>,
+    pub awaits: Vec<AwaitTotal>,
+    pub requests: Vec<LabelTotal>,
+    pub unpolled: Vec<Unpolled>,
+    /// The time that was recorded and selected.
+    pub period_ns: u64,
+    pub threshold_ns: u64,
+}
+
+impl Observed {
+    pub fn new(polls: Summary, waits: &Waits, threshold_ns: u64, period_ns: u64) -> Observed {
+        Observed {
+            polls,
+            waits: waits.evidence(threshold_ns, period_ns),
+            awaits: waits.awaits(),
+            requests: waits.requests(),
+            unpolled: waits.profile.unpolled().cloned().collect(),
+            period_ns,
+            threshold_ns,
+        }
+    }
+
+    /// How many waits there were in a second at this await.
+    pub fn rate(&self, total: &AwaitTotal) -> f64 {
+        total.count() as f64 * 1e9 / self.period_ns.max(1) as f64
+    }
+
+    /// Whether tasks come round to this await very often, with no other work to wait for.
+    pub fn is_hot_loop(&self, total: &AwaitTotal) -> bool {
+        let is_own_work = total.at.place.is_own && !total.is_resting() && !total.is_in_request;
+        is_own_work && self.rate(total) >= MIN_LOOP_RATE && total.run_length() >= MIN_LOOP_RUN
+    }
+
+    /// The time that requests waited at all their awaits.
+    pub fn request_waiting_ns(&self) -> u64 {
+        sum(self.awaits.iter().filter(|total| total.is_in_request).map(|total| total.lengths.total))
+    }
+
+    fn least_lost_ns(&self) -> u64 {
+        self.threshold_ns.saturating_mul(MIN_THRESHOLDS).max(1)
+    }
+
+    /// The loop that this await is in, if the slowest request of some label shows one.
+    fn request_loop(&self, total: &AwaitTotal) -> Option<(Slowness<'_>, u64)> {
+        for (name, lost_ns) in total.labels.ranked() {
+            let Some(label) = self.requests.iter().find(|label| label.label == name) else { continue };
+            let Some((slowest, part)) = label.slowest.first().and_then(|it| Some((it, it.parts.first()?))) else {
+                continue;
+            };
+            let is_here = (&part.at.place, &part.at.callers) == (&total.at.place, &total.at.callers);
+            let is_most = part.total_ns >= self.threshold_ns.max(slowest.request.waiting_ns() / 2);
+            if is_here && is_most && part.count >= MIN_LOOP_WAITS {
+                // Only the requests that were slow lost time.
+                return Some((
+                    Slowness::Loop { label, part },
+                    lost_ns.min(label.lengths.total_from(self.threshold_ns)),
+                ));
+            }
+        }
+        None
+    }
+
+    fn slow_awaits(&self) -> Vec<SlowAwait<'_>> {
+        let (all_waiting_ns, threshold_ns) = (self.request_waiting_ns(), self.threshold_ns);
+        let least = self.least_lost_ns().max((all_waiting_ns as f64 * MIN_SHARE_OF_WAITING) as u64);
+        let mut all = Vec::new();
+        for total in self.awaits.iter().filter(|total| total.is_in_request && total.at.place.is_own) {
+            if self.waits.iter().any(|known| known.is_alarm && known.at.place == total.at.place) {
+                continue;
+            }
+            let long_waits = Slowness::LongWaits { count: total.lengths.count_from(threshold_ns), threshold_ns };
+            let (slowness, lost_ns) =
+                self.request_loop(total).unwrap_or((long_waits, total.lengths.total_from(threshold_ns)));
+            if lost_ns >= least {
+                all.push(SlowAwait { total, slowness, lost_ns, all_waiting_ns });
+            }
+        }
+        all
+    }
+
+    pub fn busy(&self) -> Option<BusyRuntime<'_>> {
+        let hot_loop = self.awaits.iter().filter(|total| self.is_hot_loop(total)).max_by_key(|total| total.count());
+        let mut busy = BusyRuntime { places: &self.polls.busy, longest_ns: 0, hot_loop };
+        busy.longest_ns = self.polls.busy_longest_ns.min(busy.total_ns());
+        (!busy.places.is_empty()).then_some(busy)
+    }
+
+    /// The time of all the long polls that have a cause.
+    pub fn long_poll_ns(&self) -> u64 {
+        sum(self.polls.causes.iter().map(|cause| cause.lengths.total))
+    }
+
+    fn lack_of_cpu(&self, coverage: &Coverage) -> Option<LackOfCpu<'_>> {
+        let starvation = &self.polls.starvation;
+        if starvation.polls == 0 && starvation.total_ns as f64 <= self.long_poll_ns() as f64 * MIN_STARVED_SHARE {
+            return None;
+        }
+        let process = coverage.processes.get(&starvation.run);
+        let quota_cores = process.map(|process| process.quota_millicores as f64 / 1000.0).filter(|&quota| quota > 0.0);
+        Some(LackOfCpu { starvation, cores: process.map(|process| process.cores), quota_cores })
+    }
+}
+
+/// Harm is compared only within one of these.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Tier {
+    /// It has not ended, so its harm has no bound.
+    StuckPoll,
+    /// Tasks that are stuck behind a holder that is known, and then any others.
+    HeldUp,
+    StuckTask,
+    Timed,
+    /// It costs memory, or throughput that no one line explains.
+    Untimed,
+    /// Nothing of the program's is known to explain it.
+    LackOfCpu,
+    NoStack,
+    Harmless,
+}
+
+fn harm_of_waits(found: &WaitEvidence, observed: &Observed) -> (Tier, u64) {
+    match found.trouble {
+        _ if !found.is_alarm => (Tier::Harmless, found.total_ns),
+        // In a deadlock, the lock is where the cycle is best broken.
+        Trouble::Stuck if found.has_holder() => (Tier::HeldUp, found.total_ns),
+        Trouble::Stuck => (Tier::StuckTask, found.total_ns),
+        Trouble::Queue | Trouble::Pool => (Tier::Timed, found.total_ns),
+        // Leaked tasks that are still woken take the workers for the whole time, and make the polls that wake them long.
+        Trouble::Leak if found.at.active.saturating_mul(2) > found.count => {
+            let victims = observed.polls.causes.iter().flat_map(|cause| &cause.victims);
+            let delays = victims.filter(|((place, _), _)| *place == found.at.place).map(|(_, delays)| delays.total_ns);
+            let busy = observed.polls.busy.iter().map(|place| place.lengths.total);
+            (Tier::Timed, sum(delays.chain(busy).chain([observed.period_ns])))
+        }
+        Trouble::Leak => (Tier::Untimed, found.count),
+    }
+}
+
+/// Blocked workers make every await look slow, and a holder's await makes its queue. So an await that is only slow loses
+/// the time that the alarms explain.
+fn harm_of_slow_await(slow: &SlowAwait<'_>, observed: &Observed) -> (Tier, u64) {
+    let causes = observed.polls.causes.iter();
+    let frozen = sum(causes.map(|cause| cause.driver_unpolled_ns.max(cause.all_held_ns.unwrap_or(0))));
+    let long_ns = slow.lost_ns / slow.total.lengths.count_from(observed.threshold_ns).max(1);
+    let longest_poll_ns = observed.polls.causes.iter().map(|cause| cause.longest_poll_ns).max().unwrap_or(0);
+    let may_be_a_victim =
+        matches!(slow.slowness, Slowness::LongWaits { .. }) && frozen > 0 && long_ns <= 2 * longest_poll_ns;
+    (if may_be_a_victim { Tier::Untimed } else { Tier::Timed }, slow.lost_ns)
+}
+
+fn harm(finding: &Finding<'_>, observed: &Observed) -> (Tier, u64) {
+    match finding {
+        Finding::LongPolls(cause) if !cause.key.has_stack => (Tier::NoStack, cause.harm_ns()),
+        Finding::LongPolls(cause) if cause.unfinished > 0 => (Tier::StuckPoll, cause.harm_ns()),
+        Finding::LongPolls(cause) => (Tier::Timed, cause.harm_ns()),
+        Finding::Waits(found) => harm_of_waits(found, observed),
+        Finding::SlowAwait(slow) => harm_of_slow_await(slow, observed),
+        Finding::Unpolled(unpolled) => (Tier::Timed, unpolled.lengths.total_from(observed.threshold_ns)),
+        Finding::Busy(busy) => busy.culprit().map_or((Tier::Untimed, 0), |cause| (Tier::Timed, cause.lengths.total)),
+        Finding::LackOfCpu(lack) => (Tier::LackOfCpu, lack.starvation.total_ns),
+    }
+}
+
+/// The findings, the worst first.
+pub fn rank<'a>(observed: &'a Observed, coverage: &Coverage) -> Vec<Finding<'a>> {
+    let is_long = |unpolled: &&Unpolled| unpolled.lengths.total_from(observed.threshold_ns) >= observed.least_lost_ns();
+    let mut all: Vec<Finding<'a>> = observed.polls.causes.iter().map(Finding::LongPolls).collect();
+    all.extend(observed.waits.iter().map(Finding::Waits));
+    all.extend(observed.slow_awaits().into_iter().map(Finding::SlowAwait));
+    all.extend(observed.unpolled.iter().filter(is_long).map(Finding::Unpolled));
+    all.extend(observed.busy().map(Finding::Busy));
+    all.extend(observed.lack_of_cpu(coverage).map(Finding::LackOfCpu));
+    all.sort_by_cached_key(|finding| {
+        let (tier, harm) = harm(finding, observed);
+        (tier, Reverse(harm))
+    });
+    all
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::causes;
+    use crate::waits::{ParkedAt, Place};
+    use pollcatch_format::{Poll, PollSample, Source};
+    use pollcatch_stacks::Frame;
+
+    const MS: u64 = 1_000_000;
+
+    fn awaits(function: &str, is_in_request: bool, count: u64, length_ms: u64) -> AwaitTotal {
+        let place = Place { function: function.into(), is_own: true, ..Place::default() };
+        let mut total =
+            AwaitTotal { at: ParkedAt { place, ..ParkedAt::default() }, is_in_request, ..AwaitTotal::default() };
+        total.lengths.add_many(length_ms * MS, count);
+        total
+    }
+
+    fn ranked(blocked_ms: u64, is_finished: bool, awaits: Vec<AwaitTotal>) -> Vec<String> {
+        let stack = [Frame { file: Some("src/main.rs".into()), line: 1, ..Frame::new("app", "app::blocks") }.into()];
+        let samples =
+            vec![PollSample { weight_ns: 1, count: 1, stack: stack.into_iter().collect(), ..PollSample::default() }];
+        let (source, threshold_ns) = (Source::Catcher, 10 * MS);
+        let poll = Poll {
+            source,
+            threshold_ns,
+            finished: is_finished,
+            duration_ns: blocked_ms * MS,
+            samples,
+            ..Poll::default()
+        };
+        let observed = Observed { polls: causes::rank([&poll], &[]), awaits, threshold_ns, ..Observed::default() };
+        rank(&observed, &Coverage::default()).iter().map(|finding| finding.place().unwrap().function).collect()
+    }
+
+    #[test]
+    fn the_most_harm_leads_and_a_poll_that_has_not_ended_outranks_any() {
+        let query = || vec![awaits("app::query", true, 10, 400)];
+        assert_eq!(ranked(50, true, query()), ["app::query", "app::blocks"]);
+        assert_eq!(ranked(5000, true, query()), ["app::blocks", "app::query"]);
+        assert_eq!(ranked(50, false, query()), ["app::blocks", "app::query"]);
+    }
+
+    #[test]
+    fn short_waits_and_waits_outside_requests_are_no_finding() {
+        let all = vec![awaits("app::quick", true, 10_000, 2), awaits("app::accept", false, 10, 900)];
+        assert_eq!(ranked(50, true, all), ["app::blocks"]);
+    }
+}

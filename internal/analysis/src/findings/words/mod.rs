@@ -1,0 +1,29 @@
+//! Says each finding in English. No other code words one, and no code reads these words back.
+
+mod advice;
+mod awaits;
+mod long_polls;
+mod runtime;
+mod waits;
+mod wording;
+
+pub use advice::DEBUG_SETTING;
+pub use awaits::{of_await, of_label, of_slowest};
+pub use long_polls::{HolderPlace, figures, heading, holders, of_cause, of_spans, state};
+pub use waits::of_waits;
+pub use wording::{Setting, Wording};
+
+use super::finding::Finding;
+
+impl Finding<'_> {
+    pub fn wording(&self, setting: &Setting<'_>) -> Wording {
+        match self {
+            Finding::LongPolls(cause) => of_cause(cause, setting),
+            Finding::Waits(evidence) => of_waits(evidence),
+            Finding::SlowAwait(slow) => awaits::of_slow_await(slow),
+            Finding::Unpolled(unpolled) => awaits::of_unpolled(unpolled),
+            Finding::Busy(busy) => runtime::of_busy(busy, setting),
+            Finding::LackOfCpu(lack) => runtime::of_lack_of_cpu(lack),
+        }
+    }
+}
