@@ -1,6 +1,8 @@
 //! Any bytes, through each parser of payloads, side files, durations and symbols.
 #![no_main]
 
+use pollcatch_analysis::findings::Observed;
+use pollcatch_analysis::waits::Waits;
 use pollcatch_analysis::{PollExt, frames, text};
 use pollcatch_format::{
     AwaitsV2, CoverageV3, EndedPoll, FuturePollV1, FutureV1, JournalV1, Logged, Names, PollV1, PollV2, PollV4,
@@ -19,7 +21,14 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     FuturePollV1::decode(bytes).inspect(|poll| assert!(poll.encode().len() <= 2048));
     let mut names = Names::default();
     names.add(bytes);
-    AwaitsV2::decode(bytes, &mut names, &mut Vec::new());
+    let (mut snapshots, mut waits) = (Vec::new(), Waits::default());
+    for name in [AwaitsV2::NAME, AwaitsV2::NAME_V1] {
+        AwaitsV2::decode(name, bytes, &mut names, &mut snapshots);
+    }
+    for snapshot in snapshots {
+        waits.add(snapshot);
+    }
+    let _ = Observed::new(Default::default(), &waits, 1, 1);
     let current = PollV4::decode(PollV4::NAME, bytes).map(|record| {
         let mut poll = record.outline(bytes.len() as i64);
         record.fill(&mut poll, &mut names);

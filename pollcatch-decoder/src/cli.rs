@@ -9,6 +9,7 @@ Names the lines at which Tokio tasks are slow or stuck.
 
 Examples:
   pollcatch-decoder run -- ./server                         record a program as it is, and report
+  pollcatch-decoder dump 4242                               why a running process is hung
   pollcatch-decoder top app.jfr                             watch a running service
   pollcatch-decoder report recordings/                      what to fix first
   pollcatch-decoder report app.jfr -o report.html           the same, as a page
@@ -33,6 +34,9 @@ pub enum Command {
     /// Record a program that was built without pollcatch, and report when it ends
     #[cfg(target_os = "linux")]
     Run(crate::commands::run::Arguments),
+    /// Say what every task of a running process or a core file waits for, and who has that
+    #[cfg(target_os = "linux")]
+    Dump(crate::commands::dump::Arguments),
     /// Follow a recording while it is written
     #[command(aliases = ["watch", "follow"])]
     Top(top::Arguments),

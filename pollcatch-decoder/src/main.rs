@@ -18,6 +18,8 @@ fn main() -> ExitCode {
     let result = match Cli::parse().command {
         #[cfg(target_os = "linux")]
         Command::Run(arguments) => commands::run::run(arguments),
+        #[cfg(target_os = "linux")]
+        Command::Dump(arguments) => done(commands::dump::run(arguments)),
         Command::Top(arguments) => done(commands::top::run(arguments)),
         Command::Report(arguments) => done(commands::report::run(arguments)),
         Command::Awaits(arguments) => done(commands::awaits::run(arguments)),

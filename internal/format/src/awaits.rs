@@ -72,7 +72,7 @@ fn write_parked(parked: &Parked, names: &mut NamesWriter) -> Writer {
     for at in &parked.awaits {
         let joins = code(&JOINS, &at.joins).into();
         out = out.ints(&[names.stack(&at.stack), joins, micros(at.longest_ns), at.overdue, micros(at.overdue_ns)]);
-        out = out.ints(&[at.is_certain.into(), names.text(at.label.as_deref()), micros(at.total_ns)]);
+        out = out.ints(&[at.is_certain.into(), names.text(at.label.as_deref()), micros(at.total_ns), at.ended_since]);
     }
     out
 }
@@ -142,6 +142,7 @@ impl EntryReader<'_, '_> {
             is_certain: self.added(1)? != 0,
             label: self.label()?,
             total_ns: nanos(self.added(0)?),
+            ended_since: self.added(0)?,
         })
     }
 
@@ -322,6 +323,7 @@ mod tests {
             joins: Joins::Job,
             label: Some("GET /".into()),
             total_ns: 9000,
+            ended_since: 3,
             is_certain: number % 2 == 0,
             longest_ns: 5000,
             overdue: 1,

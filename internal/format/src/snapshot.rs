@@ -32,6 +32,8 @@ pub struct Await {
     pub is_certain: bool,
     pub longest_ns: u64,
     pub total_ns: u64,
+    /// How many waits ended there between the reading of the tasks and the writing of the snapshot.
+    pub ended_since: u64,
     /// How many have waited for [`STUCK_NS`] or more, and the sum of those waits.
     pub overdue: u64,
     pub overdue_ns: u64,

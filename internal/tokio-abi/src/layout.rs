@@ -23,6 +23,8 @@ pub const VTABLE_LEN: usize = 10;
 pub const RUNNING: u64 = 1;
 pub const COMPLETE: u64 = 2;
 pub const NOTIFIED: u64 = 4;
+pub const JOIN_INTEREST: u64 = 8;
+pub const JOIN_WAKER: u64 = 16;
 pub const REF_ONE: u64 = 64;
 
 /// The offsets of a header's fields. A blocking job has no owner.

@@ -11,6 +11,9 @@
 //! | a worker's closure leads to its scheduler | [`layout`] | unchecked | unchecked |
 //! | the texts that every build holds | [`linked`] | unchecked | unchecked |
 //! | the names of Tokio's functions | [`names`] | unchecked | unchecked |
+//! | the names of Tokio's types and their fields | [`types`] | only `dump` reads them | |
+//!
+//! `dump` finds each field by its name, and says so when one is missing.
 //!
 //! No write depends on an unchecked row, and the tests run each on every supported version. If a worker's closure
 //! changes, `block_in_place` is excused only by its name. If a name changes, an await loses its kind or its certainty.
@@ -23,3 +26,4 @@
 pub mod layout;
 pub mod linked;
 pub mod names;
+pub mod types;

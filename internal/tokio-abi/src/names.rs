@@ -92,6 +92,12 @@ pub const DROP_THEIR_WAKER: [&str; 5] = [
     "tokio::runtime::io::scheduled_io::Readiness",
 ];
 
+/// A thread in `block_on` sleeps in this module.
+pub const PARK: &str = "tokio::runtime::park::";
+
+/// The threads of the blocking pool run in this module.
+pub const POOL: &str = "tokio::runtime::blocking::pool::";
+
 /// The future of `timeout`, which can drop the future inside it.
 pub const TIMEOUT: &str = "tokio::time::timeout::Timeout";
 

@@ -3,6 +3,8 @@
 pub mod awaits;
 pub mod check;
 pub mod diff;
+#[cfg(target_os = "linux")]
+pub mod dump;
 pub mod events;
 pub mod export;
 pub mod futures;

@@ -3,6 +3,8 @@
 mod awaits;
 mod cause;
 mod diff;
+#[cfg(target_os = "linux")]
+pub mod dump;
 mod finding;
 mod report;
 mod waits;

@@ -146,6 +146,21 @@ fn write_finding(out: &mut dyn Write, finding: &FindingJson) -> io::Result<()> {
     lines(out, 4, PLAIN, finding.advice.map(|advice| format!("fix: {advice}")))
 }
 
+#[cfg(target_os = "linux")]
+pub fn write_dump(out: &mut dyn Write, dump: &crate::model::dump::DumpText) -> io::Result<()> {
+    for finding in &dump.findings {
+        block(out, [0, 4], CULPRIT, finding)?;
+        writeln!(out)?;
+    }
+    line(out, 0, HEADING, &dump.summary)?;
+    lines(out, 0, ALERT, &dump.notes)?;
+    for group in &dump.groups {
+        writeln!(out)?;
+        block(out, [0, 4], HEADING, group)?;
+    }
+    Ok(())
+}
+
 pub fn write_diff(out: &mut dyn Write, diff: &Diff) -> io::Result<()> {
     lines(out, 0, ALERT, &diff.alerts)?;
     lines(out, 0, PLAIN, &diff.header)?;

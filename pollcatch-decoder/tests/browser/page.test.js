@@ -6,7 +6,7 @@ import { mkdtempSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { after, test } from "node:test";
 import { chromium } from "playwright-core";
-import { TARGET, V2, V3, V4, decoder } from "./support.js";
+import { AWAITS_V2, TARGET, V2, V3, V4, decoder } from "./support.js";
 
 const dir = mkdtempSync(`${tmpdir()}/pages-`);
 const browser = await chromium.launch({ executablePath: "/usr/bin/chromium", chromiumSandbox: process.getuid() !== 0 });
@@ -115,13 +115,35 @@ test("a ticket is short and has the stack, and the address keeps the selection",
 
 test("dragging over a name selects its text", async () => {
   const page = await open(["report", V3]);
-  const { x, y, width } = await cause(page, "hash_password").locator(".title").boundingBox();
+  const title = cause(page, "hash_password").locator(".title");
+  await title.scrollIntoViewIfNeeded();
+  const { x, y, width } = await title.boundingBox();
   await page.mouse.move(x + 1, y + 8);
   await page.mouse.down();
   await page.mouse.move(x + width - 1, y + 8, { steps: 4 });
   await page.mouse.up();
   assert.equal(await page.evaluate(() => `${getSelection()}`), "make_fixture::hash_password");
   assert.equal(await page.locator("[aria-selected=true]").count(), 0);
+});
+
+test("waiting has a flame graph and a time axis, and a slow request is a bar of its parts", async () => {
+  const [page, report] = [await open(["report", AWAITS_V2]), JSON.parse(decoder("report", AWAITS_V2, "--json"))];
+  const widths = await page.locator(".parts").first().locator("span").evaluateAll((parts) => parts.map((part) => parseFloat(part.style.width)));
+  const { waiting_ns, duration_ns } = report.requests[0].slowest[0];
+  assert.ok(Math.abs(widths.reduce((sum, width) => sum + width) - 100) < 0.01 && Math.abs(widths[2] - (100 * waiting_ns) / duration_ns) < 0.01);
+  assert.equal(await page.locator(".lane").first().locator("span").count(), report.awaits[0].over_time.length);
+  const frame = page.locator("#waiting-flame").getByRole("button", { name: /requests::cart/ }).first();
+  await frame.click();
+  assert.equal((await frame.boundingBox()).width, (await page.locator("#waiting-flame").boundingBox()).width);
+});
+
+test("Escape in the search box clears only the search", async () => {
+  const page = await open(["report", V3]);
+  await cause(page, "hash_password").click();
+  await page.locator("#search").fill("nothing like it");
+  assert.equal(await page.locator("#matches").textContent(), "Nothing matches");
+  await page.keyboard.press("Escape");
+  assert.deepEqual([await page.locator("#search").inputValue(), await page.locator("#causes [aria-selected=true]").count()], ["", 1]);
 });
 
 test("a filter is named, and the timeline fits it", async () => {

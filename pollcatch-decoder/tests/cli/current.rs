@@ -43,6 +43,20 @@ fn the_one_with_awaits_and_journals_opens_whole() {
     assert_eq!(Vec::from_iter(waits), [("stuck", 12), ("stuck", 32), ("stuck", 26), ("stuck", 38), ("queue", 115)]);
     run(&["tasks", V4]).says(0, &["20 tasks at cases::scenes::waits::admit  src/scenes/waits.rs:41"]);
     run(&["futures", V4]).says(0, &["config: 3 completed, 1 cancelled"]);
+    run(&["awaits", V4]).says(1, &["no profile of waiting"]);
+}
+
+#[test]
+fn the_one_with_a_profile_of_waiting_opens_whole() {
+    let report = &run(&["report", AWAITS_V2, "--json"]).json()[0];
+    let (first, label) = (&report["awaits"][0], &report["requests"][0]);
+    assert!(first["line"] == 28 && first["count"] == 250 && first["in_request"] == true, "{first}");
+    assert!(
+        label["label"] == "GET /cart" && label["count"] == 5 && label["slowest"][0]["awaits"][0]["count"] == 50,
+        "{label}"
+    );
+    assert_eq!((&report["findings"][0]["kind"], &report["warnings"]), (&"await".into(), &serde_json::json!([])));
+    run(&["futures", AWAITS_V2]).says(0, &["1 future waited 107 ms at cases::scenes::time::ask"]);
 }
 
 #[test]

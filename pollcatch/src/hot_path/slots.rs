@@ -48,6 +48,11 @@ pub(crate) fn own() -> Option<&'static Slot> {
     OWN_SLOT.try_with(Cell::get).ok()?
 }
 
+/// Every thread's table.
+pub(crate) fn profiles() -> Vec<&'static ProfileTable> {
+    all().into_iter().map(|slot| &slot.profile).chain([&SHARED_PROFILE]).collect()
+}
+
 /// The table that the calling thread adds to.
 #[inline]
 pub(crate) fn own_profile() -> &'static ProfileTable {

@@ -1,17 +1,19 @@
 //! Gives a snapshot its functions and lines.
 
-use super::reader::{Group, RawSnapshot};
+use super::reader::{Group, RawSnapshot, ended_by_site};
 use crate::clock::{self, Rate};
+use crate::hot_path::sites::Site;
 use crate::namer::Namer;
 use crate::state::Run;
 use crate::{labels, os};
 use pollcatch_format::{Await, Joins, Parked, Snapshot};
+use std::collections::HashMap;
 use std::sync::Arc;
 
 /// The parked tasks with their names, and nothing else of a snapshot.
 pub(crate) fn named(raw: &RawSnapshot, run: &Run, namer: &mut Namer) -> Snapshot {
-    let rate = Rate::get();
-    let parked = raw.groups.iter().map(|group| named_group(group, rate, namer)).collect();
+    let (rate, ended) = (Rate::get(), ended_by_site());
+    let parked = raw.groups.iter().map(|group| named_group(group, &ended, rate, namer)).collect();
     Snapshot {
         run: run.id,
         unix_ns: os::unix_ns().saturating_sub_unsigned(rate.nanos(clock::now() - raw.at)),
@@ -29,7 +31,7 @@ pub(super) fn label(number: u16) -> Option<Arc<str>> {
     labels::of_request(number).map(Into::into)
 }
 
-fn named_group(group: &Group, rate: Rate, namer: &mut Namer) -> Parked {
+fn named_group(group: &Group, ended: &HashMap<Site, u32>, rate: Rate, namer: &mut Namer) -> Parked {
     let mut awaits = Vec::new();
     for branch in &group.branches {
         let (stack, joins) = match group.function {
@@ -42,6 +44,7 @@ fn named_group(group: &Group, rate: Rate, namer: &mut Namer) -> Parked {
             joins,
             label: label(branch.site.label()),
             total_ns: rate.nanos(branch.total),
+            ended_since: ended.get(&branch.site).map_or(0, |now| now.wrapping_sub(branch.ended_before)).into(),
             is_certain: branch.is_certain,
             longest_ns: rate.nanos(branch.longest),
             overdue: branch.overdue,

@@ -3,7 +3,7 @@
 use super::naming::label;
 use crate::clock::{self, Rate, Ticks};
 use crate::hot_path::awaits::Stopwatch;
-use crate::hot_path::profile::{BUCKETS, Row, SHARED_PROFILE, Subject, middle_of_bucket};
+use crate::hot_path::profile::{BUCKETS, Row, Subject, middle_of_bucket};
 use crate::hot_path::sites::Site;
 use crate::hot_path::{records, requests, slots};
 use crate::namer::Namer;
@@ -63,7 +63,7 @@ impl Sums {
 
 fn read_all() -> HashMap<Subject, Sums> {
     let mut all: HashMap<Subject, Sums> = HashMap::new();
-    for table in slots::all().into_iter().map(|slot| &slot.profile).chain([&SHARED_PROFILE]) {
+    for table in slots::profiles() {
         for (subject, row) in table.rows() {
             all.entry(subject).or_default().add(row);
         }

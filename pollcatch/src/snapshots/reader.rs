@@ -2,12 +2,13 @@
 
 use crate::clock::{self, Rate, Ticks};
 use crate::hot_path::awaits::{OpenWait, open_waits};
+use crate::hot_path::profile::{ProfileTable, Subject};
 use crate::hot_path::records::{self, Record, RecordFlag, TaskKey};
 use crate::hot_path::sites::Site;
-use crate::hot_path::{Delay, reached};
+use crate::hot_path::{Delay, reached, slots};
 use crate::os;
 use crate::patch::{self, TaskState, TaskStatus};
-use pollcatch_format::{Limit, STUCK_NS};
+use pollcatch_format::{Limit, STUCK_NS, WaitEnd};
 use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::Relaxed;
@@ -29,6 +30,8 @@ pub(crate) struct Branch {
     pub(crate) is_certain: bool,
     pub(crate) longest: Ticks,
     pub(crate) total: Ticks,
+    /// How many waits had ended at its site when it was read. It wraps.
+    pub(crate) ended_before: u32,
     /// How many have waited for the time that makes a task stuck, and the sum of those waits.
     pub(crate) overdue: u64,
     pub(crate) overdue_time: Ticks,
@@ -104,6 +107,18 @@ fn for_each_task(wanted: impl Fn(&Record) -> bool, mut visit: impl FnMut(&'stati
             }
         }
     }
+}
+
+/// How many waits have ended at each site. The counts wrap.
+pub(super) fn ended_by_site() -> HashMap<Site, u32> {
+    let mut counts: HashMap<Site, u32> = HashMap::new();
+    for (subject, row) in slots::profiles().into_iter().flat_map(ProfileTable::rows) {
+        if let Subject::Waits { site, end: WaitEnd::Woken | WaitEnd::Cancelled | WaitEnd::Either, .. } = subject {
+            let count = counts.entry(site).or_default();
+            *count = count.wrapping_add(row.count.load(Relaxed));
+        }
+    }
+    counts
 }
 
 type GroupKey = (Vec<(Site, bool, bool)>, Option<u64>);
@@ -189,7 +204,11 @@ impl RawSnapshot {
             grouping.add(&waits, record.polled_at.get(), state);
         };
         for_each_task(|record| record.polled_at.get() >= since && wanted(record), add);
-        RawSnapshot { at: grouping.now, tasks, groups: grouping.finish() }
+        let (at, ended, mut groups) = (grouping.now, ended_by_site(), grouping.finish());
+        for branch in groups.iter_mut().flat_map(|group| &mut group.branches) {
+            branch.ended_before = ended.get(&branch.site).copied().unwrap_or(0);
+        }
+        RawSnapshot { at, tasks, groups }
     }
 
     /// How many tasks wait and have not been woken.

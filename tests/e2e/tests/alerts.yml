@@ -1,4 +1,4 @@
-rule_files: [../../docs/alerts.yml]
+rule_files: [../../../docs/alerts.yml]
 tests:
   - name: a series' first polls count, and replicas are not summed
     interval: 1m

@@ -180,7 +180,9 @@ impl Cause {
     /// Whether the culprit was only polling other futures, so that its work cannot move to another thread.
     pub fn is_in_futures(&self) -> bool {
         let Some((stack, Some(index))) = &self.stack else { return false };
-        stack[..*index].iter().any(|frame| symbols::function(&frame.symbol).contains("::poll"))
+        let called = &stack[..*index];
+        let is_async = called.last().is_some_and(|frame| symbols::closure_depth(&frame.symbol) > 0);
+        is_async || called.iter().any(|frame| symbols::function(&frame.symbol).contains("::poll"))
     }
 
     /// The culprit's frame in the stack that is shown.

@@ -103,7 +103,8 @@ impl Observed {
     }
 
     pub fn busy(&self) -> Option<BusyRuntime<'_>> {
-        let hot_loop = self.awaits.iter().filter(|total| self.is_hot_loop(total)).max_by_key(|total| total.count());
+        let is_loop = |total: &&AwaitTotal| self.is_hot_loop(total) || self.request_loop(total).is_some();
+        let hot_loop = self.awaits.iter().filter(is_loop).max_by_key(|total| total.count());
         let mut busy = BusyRuntime { places: &self.polls.busy, longest_ns: 0, hot_loop };
         busy.longest_ns = self.polls.busy_longest_ns.min(busy.total_ns());
         (!busy.places.is_empty()).then_some(busy)

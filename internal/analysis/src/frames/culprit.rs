@@ -27,6 +27,11 @@ pub fn is_parked(stack: &[Arc<Frame>]) -> bool {
     stack.iter().any(|frame| names::is_parking(&frame.symbol))
 }
 
+/// Whether the thread is one of the blocking pool's, and has no job.
+pub fn is_idle_in_pool(stack: &Stack) -> bool {
+    inside_poll(stack).len() == stack.len() && stack.iter().any(|frame| frame.symbol.contains(names::POOL))
+}
+
 /// Whether the stack is inside `allow_blocking`, and whether inside `block_in_place`.
 ///
 /// Only frames inside the poll count: a worker started by `block_in_place` has that name at the base of every stack.

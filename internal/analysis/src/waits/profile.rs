@@ -10,7 +10,7 @@ use super::kind::Parent;
 use super::listing::{Describer, ParkedAt, hides_awaits};
 use super::live::{excludes, live_awaits, shared_frames};
 use super::place::Place;
-use crate::tally::{Lengths, Tally, sum};
+use crate::tally::{Lengths, Tally, scale, sum};
 use crate::text::stable_id;
 use foldhash::HashMap;
 use pollcatch_format::{EndedAwaits, Histogram, Joins, Parked, Snapshot, WaitEnd, Waited};
@@ -281,13 +281,15 @@ impl AwaitProfile {
         let live = live_awaits(parked).into_iter().filter(|live| live.is_certain && live.at.joins != Joins::Unseen);
         let described = live.map(|live| (live.at, describer.describe(&live.at.stack, live.at.joins).clone()));
         let best = described.min_by_key(|(_, at)| (at.is_deadline, !at.place.is_own, at.is_for_work));
-        let Some((open, at)) = best.filter(|_| parked.count > 0) else { return };
+        // Those that have ended since the tasks were read are counted among the ended waits.
+        let Some((open, at)) = best.filter(|(open, _)| parked.count > open.ended_since) else { return };
+        let count = parked.count - open.ended_since;
         let Some(total) = self.total(&at, open.label.as_ref(), snapshot) else { return };
         // Only the longest and the sum are known.
-        let (max_ns, total_ns) = (open.longest_ns, open.total_ns.max(open.longest_ns));
-        let others = ((total_ns - max_ns) / (parked.count - 1).max(1), parked.count - 1);
+        let (max_ns, total_ns) = (open.longest_ns, scale(open.total_ns, count, parked.count).max(open.longest_ns));
+        let others = ((total_ns - max_ns) / (count - 1).max(1), count - 1);
         total.lengths.add_histogram(&Histogram { buckets: vec![others, (max_ns, 1)], total_ns, max_ns });
-        total.unfinished = sum([total.unfinished, parked.count]);
+        total.unfinished = sum([total.unfinished, count]);
         if let Some(label) = &open.label {
             total.labels.add(Arc::clone(label), total_ns);
         }

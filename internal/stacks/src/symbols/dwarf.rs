@@ -44,7 +44,7 @@ pub(super) fn map(path: &Path, access: Access) -> Result<Arc<Mmap>, String> {
 }
 
 #[derive(Clone, Debug)]
-pub(super) enum Bytes {
+pub enum Bytes {
     Mapped(Arc<Mmap>),
     Unpacked(Arc<[u8]>),
 }
@@ -65,8 +65,16 @@ unsafe impl gimli::StableDeref for Bytes {}
 // SAFETY: as above.
 unsafe impl gimli::CloneStableDeref for Bytes {}
 
-pub(super) type Section = EndianReader<LittleEndian, Bytes>;
-pub(super) type Dwarf = gimli::Dwarf<Section>;
+pub type Section = EndianReader<LittleEndian, Bytes>;
+pub type Dwarf = gimli::Dwarf<Section>;
+
+/// One unit of debug information. If that was split, `lines` is its skeleton, which has the table of source files.
+#[derive(Debug)]
+pub struct DebugUnit {
+    pub dwarf: Arc<Dwarf>,
+    pub unit: gimli::Unit<Section>,
+    pub lines: Option<(Arc<Dwarf>, gimli::Unit<Section>)>,
+}
 
 pub(super) fn section(map: &Arc<Mmap>, name: Option<&str>) -> Result<Section, gimli::Error> {
     let elf = object::File::parse(&map[..]).map_err(|_| gimli::Error::Io)?;

@@ -1,6 +1,6 @@
 //! One ELF file's symbols and debug information.
 
-use super::dwarf::{self, Access, Dwarf, Section};
+use super::dwarf::{self, Access, DebugUnit, Dwarf, Section};
 use super::lines::{Lines, RawFunction};
 use super::names::{function, future_of};
 use super::owner::foreign_crate;
@@ -8,7 +8,7 @@ use crate::Function;
 use gimli::Reader;
 use memchr::memmem::Finder;
 use memmap2::Mmap;
-use object::{Object, ObjectSection, ObjectSymbol, SymbolKind};
+use object::{Object, ObjectSection, ObjectSegment, ObjectSymbol, SymbolKind};
 use std::borrow::Cow;
 use std::cell::OnceCell;
 use std::ops::Range;
@@ -32,6 +32,7 @@ pub struct Image {
     symbols: OnceCell<Vec<(Range<u64>, Range<usize>)>>,
     lines: OnceCell<Result<Lines, String>>,
     root: OnceCell<Arc<str>>,
+    relocations: OnceCell<foldhash::HashMap<u64, u64>>,
 }
 
 impl std::fmt::Debug for Image {
@@ -80,6 +81,7 @@ impl Image {
             symbols: OnceCell::new(),
             lines: OnceCell::new(),
             root: OnceCell::new(),
+            relocations: OnceCell::new(),
         })
     }
 
@@ -190,6 +192,29 @@ impl Image {
 
     fn loader(&self) -> &Result<Lines, String> {
         self.lines.get_or_init(|| Lines::new(&self.map, &self.packages.0, self.packages.1))
+    }
+
+    /// Every unit of its debug information.
+    pub fn units(&self) -> Vec<DebugUnit> {
+        self.loader().as_ref().map(Lines::units).unwrap_or_default()
+    }
+
+    /// The address that the loader puts in the word at this address, as the file numbers both.
+    pub fn pointer_at(&self, address: u64) -> Option<u64> {
+        let elf = object::File::parse(&self.map[..]).ok()?;
+        let relocations = self.relocations.get_or_init(|| {
+            let all = elf.dynamic_relocations().into_iter().flatten().filter(|(_, it)| !it.has_implicit_addend());
+            all.map(|(address, relocation)| (address, relocation.addend() as u64)).collect()
+        });
+        let in_place = || elf.segments().find_map(|segment| segment.data_range(address, 8).ok()??.try_into().ok());
+        relocations.get(&address).copied().or_else(|| in_place().map(u64::from_le_bytes))
+    }
+
+    /// A section's addresses and bytes.
+    pub fn section(&self, name: &str) -> Option<(Range<u64>, Vec<u8>)> {
+        let elf = object::File::parse(&self.map[..]).ok()?;
+        let section = elf.section_by_name(name)?;
+        Some((section.address()..section.address().saturating_add(section.size()), section.data().ok()?.into()))
     }
 
     /// The file's length in bytes.

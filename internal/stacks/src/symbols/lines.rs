@@ -4,7 +4,7 @@
 //! 35 MB for a small service. So each object file that was linked gets an index of its own, which the next one replaces.
 //! The units of one object file are known by the table of abbreviations that they share.
 
-use super::dwarf::{Access, Dwarf, Section, load, map, section};
+use super::dwarf::{Access, DebugUnit, Dwarf, Section, load, map, section};
 use addr2line::{Context, LookupContinuation, LookupResult, SplitDwarfLoad};
 use gimli::{DebugAbbrevOffset, DwarfPackage, DwarfSections, Reader, SectionId, Unit, UnitHeader};
 use memmap2::Mmap;
@@ -93,6 +93,30 @@ impl Lines {
              decoder with --debug"
                 .into()
         })
+    }
+
+    /// Every unit that can be read, in the file's order.
+    pub(super) fn units(&self) -> Vec<DebugUnit> {
+        let mut dwarf = self.sections.borrow(Section::clone);
+        dwarf.populate_abbreviations_cache(gimli::AbbreviationsCacheStrategy::Duplicates);
+        let (dwarf, mut units) = (Arc::new(dwarf), Vec::new());
+        let mut headers = dwarf.units();
+        while let Ok(Some(header)) = headers.next() {
+            let Ok(unit) = dwarf.unit(header) else { continue };
+            let Some(dwo_id) = unit.dwo_id else {
+                units.push(DebugUnit { dwarf: Arc::clone(&dwarf), unit, lines: None });
+                continue;
+            };
+            let path = unit.dwo_name().ok().flatten().and_then(|name| dwarf.attr_string(&unit, name).ok());
+            let wanted = SplitDwarfLoad { dwo_id, comp_dir: unit.comp_dir.clone(), path, parent: Arc::clone(&dwarf) };
+            let Some(split) = self.split(&wanted) else { continue };
+            let Some(mut inner) = split.units().next().ok().flatten().and_then(|header| split.unit(header).ok()) else {
+                continue;
+            };
+            inner.copy_relocated_attributes(&unit);
+            units.push(DebugUnit { dwarf: split, unit: inner, lines: Some((Arc::clone(&dwarf), unit)) });
+        }
+        units
     }
 
     fn split(&self, wanted: &SplitDwarfLoad<Section>) -> Option<Arc<Dwarf>> {

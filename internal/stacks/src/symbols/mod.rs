@@ -10,7 +10,7 @@ mod names;
 mod owner;
 
 pub use debug_files::{DebugFiles, open_with_debug_file};
-pub use dwarf::Access;
+pub use dwarf::{Access, DebugUnit, Section};
 pub use image::{Image, hex, package_of};
 pub use names::{closure_depth, crate_name, function, is_nameless, name};
 pub use owner::{Owner, file_crate, is_in_crate, is_system, owner};

@@ -102,8 +102,12 @@ pub fn name(frame: &Frame) -> String {
     if is_nameless(frame) {
         return frame.to_string();
     }
-    // What is dropped is the whole answer.
-    if let Some((_, dropped)) = frame.symbol.split_once("drop_in_place").filter(|(start, _)| !start.contains('<')) {
+    // What is dropped is the whole answer. Rust 1.97 has renamed the function.
+    if let Some((_, dropped)) = ["drop_in_place", "drop_glue"]
+        .iter()
+        .find_map(|name| frame.symbol.split_once(name))
+        .filter(|(start, _)| !start.contains('<'))
+    {
         return format!("drop_in_place{}", dropped.trim_start_matches(':'));
     }
     let mut path = function(&frame.symbol);

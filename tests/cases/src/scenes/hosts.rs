@@ -62,7 +62,7 @@ pub async fn serves() {
 pub fn closes() {
     #[crate::entry(flavor = "current_thread")]
     async fn start(then: fn()) {
-        block_once(20).await;
+        block_once(300).await;
         std::thread::spawn(then).join().unwrap();
     }
     start(|| {

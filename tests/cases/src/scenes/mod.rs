@@ -1,6 +1,7 @@
 //! Ordinary code, with no hint to the optimiser. The tests find a line by the comment at its end.
 
 mod hosts;
+mod hung;
 mod locks;
 mod medley;
 mod polls;
@@ -70,6 +71,8 @@ pub fn run() {
         "behind_an_actor" => time::behind_an_actor(),
         "starved_buffer" => time::starved_buffer(),
         "retries" => time::retries(),
+        "hung" => hung::hung(),
+        "bustling" => hung::bustling(),
         "futexes" => locks::futexes(),
         "held" => locks::held(),
         "reads_twice" => locks::reads_twice(),

@@ -169,7 +169,7 @@ pub async fn burst() {
 /// Its first task awaits with next to no stack left.
 pub fn small_stacks() {
     /// What is left for Tokio's clone of the waker, and for ours. A debug build's frames are large.
-    const LEFT: usize = if cfg!(debug_assertions) { 10 << 10 } else { 2 << 10 };
+    const LEFT: usize = if cfg!(debug_assertions) { 32 << 10 } else { 2 << 10 };
 
     fn lowest_address() -> usize {
         // SAFETY: the attributes are filled before they are read.

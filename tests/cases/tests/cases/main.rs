@@ -4,6 +4,7 @@
 //! program to run it under.
 #![cfg(target_os = "linux")]
 
+mod dump;
 mod figures;
 mod hosts;
 mod locks;

@@ -57,6 +57,13 @@ fn block_in_place_is_excused_with_no_names_and_workers_are_counted() {
 }
 
 #[test]
+fn a_runtime_that_has_become_busy_fails_the_baseline() {
+    let (old, new) = (record("in_a_row"), record("restless"));
+    let gate = format!("check . --max 5s --baseline {}", old.dir.path().display());
+    new.decode(&gate).says(3, &["FAILED: The runtime was busy", "Busy time: 1 new"]);
+}
+
+#[test]
 fn a_worker_that_never_rests_is_busy_at_its_line() {
     let report = record("restless").report();
     assert!(

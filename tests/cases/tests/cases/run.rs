@@ -7,10 +7,6 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, Stdio};
 
-fn plain() -> String {
-    std::env::var("TEST_PLAIN").unwrap_or(env!("CARGO_BIN_EXE_plain").into())
-}
-
 fn command(options: &str) -> Command {
     let mut command = decoder();
     command.arg("run").args(options.split_whitespace()).arg("--").env("XDG_CACHE_HOME", env!("CARGO_TARGET_TMPDIR"));

@@ -18,6 +18,11 @@ pub fn program() -> Command {
     command
 }
 
+/// The scenes, built without pollcatch.
+pub fn plain() -> String {
+    std::env::var("TEST_PLAIN").unwrap_or(env!("CARGO_BIN_EXE_plain").into())
+}
+
 #[derive(Debug)]
 pub struct Ran {
     /// `None` if a signal ended it.

@@ -1,6 +1,6 @@
 //! An axum service with request ids, route labels and `/metrics`. It prints its address, and logs to stderr.
 
-use axum::extract::{MatchedPath, Request};
+use axum::extract::{MatchedPath, Path, Request};
 use axum::middleware::{Next, from_fn};
 use axum::response::Response;
 use axum::{Router, routing::get};
@@ -14,6 +14,10 @@ use tracing_subscriber::prelude::*;
 async fn invoice() -> &'static str {
     std::thread::sleep(Duration::from_millis(15)); // blocks
     "an invoice"
+}
+
+async fn price(Path(millis): Path<u64>) {
+    tokio::time::sleep(Duration::from_millis(millis)).instrument(tracing::info_span!("look_up")).await;
 }
 
 async fn with_request_id(request: Request, next: Next) -> Response {
@@ -35,6 +39,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     };
     let app = Router::new()
         .route("/invoice/{id}", get(invoice))
+        .route("/price/{millis}", get(price))
         .nest_service("/archive", get(invoice))
         .route_layer(CatchPollsLayer::new(route))
         .route("/metrics", get(async move || metrics.render()))

@@ -1,7 +1,7 @@
 use crate::support::*;
 use std::process::{Command, Stdio};
 
-const RULES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/alerts.yml");
+const RULES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/alerts.yml");
 
 #[test]
 fn prometheus_counts_every_long_poll_of_a_burst_and_each_has_its_request() {
@@ -45,6 +45,31 @@ fn prometheus_counts_every_long_poll_of_a_burst_and_each_has_its_request() {
         include_str!("../../src/bin/axum_service.rs"),
         "// blocks"
     ));
+}
+
+#[test]
+fn a_request_that_is_far_slower_than_usual_is_logged_counted_and_kept_with_its_id() {
+    let dir = tempfile::tempdir().unwrap();
+    let (service, address) = Process::serve(&mut Command::new(env!("CARGO_BIN_EXE_axum_service")), dir.path());
+    for millis in [1; 30].into_iter().chain([900]) {
+        get(&address, &format!("/price/{millis}"), &format!("takes-{millis}")).unwrap();
+    }
+    let is_whole = |line: &str| {
+        ["slow request /price/{millis}", "request_id=takes-900", "axum_service::price"]
+            .iter()
+            .all(|part| line.contains(part))
+    };
+    eventually("the log line", || std::fs::read_to_string(dir.path().join("log")).unwrap().lines().any(is_whole));
+    eventually("the metrics", || {
+        let metrics = get(&address, "/metrics", "").unwrap();
+        metrics.contains("pollcatch_requests_total{label=\"/price/{millis}\"} 31")
+            && metrics
+                .contains("pollcatch_awaits_total{function=\"axum_service::price\",kind=\"timer\",in_request=\"true\"}")
+    });
+    service.terminate();
+    let slowest = &json(dir.path(), "awaits . --json --label /price/{millis}")[0]["requests"][0]["slowest"][0];
+    let names: Vec<_> = slowest["spans"].as_array().unwrap().iter().map(|span| &span["name"]).collect();
+    assert!(names == ["request", "look_up"] && slowest["spans"][0]["fields"]["request_id"] == "takes-900", "{slowest}");
 }
 
 #[test]

@@ -1,0 +1,332 @@
+//! Finds the hangs that the tasks' awaits and holds prove.
+//!
+//! The graph has an edge from each task to each resource that it waits for, and from a resource to each task that has it.
+
+use crate::model::{Detail, OpenAwait, TaskInfo, TaskState};
+use foldhash::{HashMap, HashSet};
+use petgraph::Direction::{Incoming, Outgoing};
+use petgraph::graphmap::DiGraphMap;
+use pollcatch_analysis::waits::AwaitKind;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Hang {
+    /// A cycle of tasks that nothing outside it can release.
+    Deadlock,
+    /// A future that has been given a lock, or is queued for one, and is no longer polled.
+    Unpolled,
+    /// A cycle of tasks, of which one has a way out, such as a timeout.
+    Cycle,
+    /// Tasks wait for something whose holder waits for something else.
+    Held,
+    /// A parked task for which no waker is left.
+    Unwakeable,
+}
+
+impl Hang {
+    /// Its name in JSON. A cycle with a way out is no deadlock.
+    pub fn key(self) -> &'static str {
+        ["deadlock", "unpolled", "held", "held", "unwakeable"][self as usize]
+    }
+}
+
+/// A task's part in a hang. Each field is an index: of the task, then in that task's awaits and holds.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Link {
+    pub task: usize,
+    pub wait: Option<usize>,
+    pub hold: Option<usize>,
+    /// The task that has what it waits for.
+    pub next: Option<usize>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Proof {
+    pub hang: Hang,
+    pub at_fault: Vec<Link>,
+    /// The tasks that only wait behind those.
+    pub behind: Vec<Link>,
+    /// The threads that are blocked on a lock which a task at fault has.
+    pub threads: Vec<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+enum Vertex {
+    Task(usize),
+    Resource(u64),
+}
+
+struct WaitGraph<'a> {
+    tasks: &'a [TaskInfo],
+    edges: DiGraphMap<Vertex, ()>,
+    /// The tasks that are already in a proof.
+    explained: HashSet<usize>,
+}
+
+fn is_blocked(wait: &OpenAwait) -> bool {
+    wait.is_polled() && wait.resource != 0 && wait.site.kind != AwaitKind::Io && !wait.is_granted()
+}
+
+impl<'a> WaitGraph<'a> {
+    fn new(tasks: &'a [TaskInfo]) -> WaitGraph<'a> {
+        let mut edges = DiGraphMap::new();
+        for (index, task) in tasks.iter().enumerate().filter(|(_, task)| task.state == TaskState::Parked) {
+            for wait in task.awaits.iter().filter(|wait| is_blocked(wait)) {
+                edges.add_edge(Vertex::Task(index), Vertex::Resource(wait.resource), ());
+            }
+        }
+        for (index, task) in tasks.iter().enumerate() {
+            let held = task.holds.iter().filter(|hold| hold.is_certain).map(|hold| hold.resource);
+            let given = task.awaits.iter().filter(|wait| wait.is_granted()).map(|wait| wait.resource);
+            for resource in held.chain(given).chain([task.address]) {
+                if edges.contains_node(Vertex::Resource(resource)) {
+                    edges.add_edge(Vertex::Resource(resource), Vertex::Task(index), ());
+                }
+            }
+        }
+        WaitGraph { tasks, edges, explained: HashSet::default() }
+    }
+
+    fn tasks_at(&self, resource: u64, direction: petgraph::Direction) -> impl Iterator<Item = usize> {
+        let neighbours = self.edges.neighbors_directed(Vertex::Resource(resource), direction);
+        neighbours.filter_map(|vertex| if let Vertex::Task(index) = vertex { Some(index) } else { None })
+    }
+
+    /// Whether only the resource's known holders can end this wait.
+    fn is_closed(&self, task: usize, wait: &OpenAwait) -> bool {
+        let mut holders = self.tasks_at(wait.resource, Outgoing).peekable();
+        // A task that has dropped its own sender looks just like one that has forgotten to.
+        let is_doubtful = |holder: usize| holder == task && matches!(wait.detail, Detail::Senders { .. });
+        is_blocked(wait)
+            && holders.peek().is_some()
+            && !(wait.site.kind == AwaitKind::Message && holders.any(is_doubtful))
+    }
+
+    /// The tasks that nothing can release: every await of each is closed, and every holder is one of them.
+    fn trapped(&self) -> HashSet<usize> {
+        let is_trapped = |index: usize| {
+            let task = &self.tasks[index];
+            let mut polled = task.awaits.iter().filter(|wait| wait.is_polled()).peekable();
+            task.state == TaskState::Parked
+                && !task.has_unknown_branch
+                && polled.peek().is_some()
+                && polled.all(|wait| self.is_closed(index, wait))
+        };
+        let in_graph =
+            self.edges.nodes().filter_map(|vertex| if let Vertex::Task(index) = vertex { Some(index) } else { None });
+        let (mut trapped, free): (HashSet<usize>, HashSet<usize>) = in_graph.partition(|&index| is_trapped(index));
+        let (mut queue, mut seen): (Vec<Vertex>, HashSet<Vertex>) =
+            (free.into_iter().map(Vertex::Task).collect(), HashSet::default());
+        while let Some(vertex) = queue.pop() {
+            if let Vertex::Task(index) = vertex {
+                trapped.remove(&index);
+            }
+            queue.extend(self.edges.neighbors_directed(vertex, Incoming).filter(|&waiter| seen.insert(waiter)));
+        }
+        trapped
+    }
+
+    /// The task's part, where `is_involved` says which resources are.
+    fn link(&self, task: usize, is_involved: impl Fn(u64) -> bool) -> Link {
+        let TaskInfo { awaits, holds, .. } = &self.tasks[task];
+        let wait = awaits.iter().position(|wait| is_blocked(wait) && is_involved(wait.resource));
+        let next =
+            wait.and_then(|wait| self.tasks_at(awaits[wait].resource, Outgoing).min_by_key(|&holder| holder == task));
+        let polled = (0..awaits.len()).filter(|&index| awaits[index].is_polled());
+        let wait = wait
+            .or(polled
+                .min_by_key(|&index| (!awaits[index].site.place.is_own, awaits[index].site.kind == AwaitKind::Timer)));
+        Link { task, wait, hold: holds.iter().position(|hold| hold.is_certain && is_involved(hold.resource)), next }
+    }
+
+    /// Adds every task that waits for one of those at fault, directly or not, and that is in no other proof.
+    fn proof(&mut self, hang: Hang, at_fault: Vec<Link>) -> Proof {
+        self.explained.extend(at_fault.iter().map(|link| link.task));
+        let (mut queue, mut behind): (Vec<usize>, _) = (at_fault.iter().map(|link| link.task).collect(), Vec::new());
+        let mut seen = HashSet::default();
+        while let Some(holder) = queue.pop() {
+            for vertex in
+                self.edges.neighbors_directed(Vertex::Task(holder), Incoming).filter(|&vertex| seen.insert(vertex))
+            {
+                let Vertex::Resource(resource) = vertex else { continue };
+                for waiter in self.tasks_at(resource, Incoming).collect::<Vec<_>>() {
+                    let link = self.link(waiter, |other| other == resource);
+                    // A channel with several senders is not held up by one of them.
+                    let has_others = link.wait.is_some_and(|wait| {
+                        matches!(self.tasks[waiter].awaits[wait].detail, Detail::Senders { count: 2.. })
+                    });
+                    if !has_others && self.explained.insert(waiter) {
+                        behind.push(link);
+                        queue.push(waiter);
+                    }
+                }
+            }
+        }
+        Proof { hang, at_fault, behind, threads: Vec::new() }
+    }
+
+    /// Each cycle of these tasks, as its links.
+    fn cycles(&self, is_member: impl Fn(usize, u64) -> bool) -> Vec<Vec<Link>> {
+        let is_kept = |&(from, to, _): &(Vertex, Vertex, &())| match (from, to) {
+            (Vertex::Task(task), Vertex::Resource(resource)) => {
+                !self.explained.contains(&task) && is_member(task, resource)
+            }
+            _ => true,
+        };
+        let graph: DiGraphMap<Vertex, ()> =
+            self.edges.all_edges().filter(is_kept).map(|(from, to, _)| (from, to)).collect();
+        let mut cycles = Vec::new();
+        for component in petgraph::algo::kosaraju_scc(&graph).into_iter().filter(|component| component.len() > 1) {
+            let members: HashSet<Vertex> = component.iter().copied().collect();
+            let link = |vertex: Vertex| match vertex {
+                Vertex::Task(task) => Some(self.link(task, |resource| members.contains(&Vertex::Resource(resource)))),
+                Vertex::Resource(_) => None,
+            };
+            let mut links: Vec<Link> = component.into_iter().filter_map(link).collect();
+            links.sort_by_key(|link| self.tasks[link.task].id);
+            cycles.push(links);
+        }
+        cycles.sort_by_key(|links| self.tasks[links[0].task].id);
+        cycles
+    }
+
+    /// The holders that keep others waiting for a lock, a permit or room, and that wait for none of those themselves.
+    fn holders(&self) -> Vec<Vec<Link>> {
+        let mut by_resource: BTreeMap<u64, Vec<Link>> = BTreeMap::new();
+        let is_contended = |wait: &&OpenAwait| is_blocked(wait) && wait.site.kind.is_contended();
+        let waiters = self
+            .tasks
+            .iter()
+            .enumerate()
+            .filter(|(index, task)| task.state == TaskState::Parked && !self.explained.contains(index));
+        for wait in waiters.flat_map(|(_, task)| &task.awaits).filter(is_contended) {
+            by_resource.entry(wait.resource).or_insert_with(|| {
+                let is_at_fault = |&holder: &usize| {
+                    let TaskInfo { state, awaits, .. } = &self.tasks[holder];
+                    // Workers that share a channel's receiver take turns to wait for work.
+                    let waits_for_work = |its: &OpenAwait| {
+                        its.site.kind == AwaitKind::Message
+                            && its.site.place.function == wait.site.place.function
+                            && wait.site.kind == AwaitKind::Lock
+                    };
+                    *state == TaskState::Parked
+                        && !self.explained.contains(&holder)
+                        && !awaits.iter().any(|its| is_contended(&its) || waits_for_work(its))
+                };
+                self.tasks_at(wait.resource, Outgoing)
+                    .filter(is_at_fault)
+                    .map(|holder| self.link(holder, |other| other == wait.resource))
+                    .collect()
+            });
+        }
+        by_resource.into_values().filter(|links| !links.is_empty()).collect()
+    }
+}
+
+/// The hangs, the worst first. Each of `blocked_threads` is a thread's id, and the address that it may be blocked on.
+pub(crate) fn find(tasks: &[TaskInfo], blocked_threads: &[(u32, u64)]) -> Vec<Proof> {
+    let (mut graph, mut proofs) = (WaitGraph::new(tasks), Vec::new());
+    let parked = || tasks.iter().enumerate().filter(|(_, task)| task.state == TaskState::Parked);
+
+    // Those at one line are one finding.
+    let mut unpolled: HashMap<_, Vec<Link>> = HashMap::default();
+    for (task, info) in parked() {
+        if let Some(wait) = info.awaits.iter().position(|wait| !wait.is_polled()) {
+            unpolled.entry(Rc::as_ptr(&info.awaits[wait].site)).or_default().push(Link {
+                task,
+                wait: Some(wait),
+                hold: None,
+                next: None,
+            });
+            graph.explained.insert(task);
+        }
+    }
+    let trapped = graph.trapped();
+    let mut found: Vec<(Hang, Vec<Link>)> =
+        graph.cycles(|task, _| trapped.contains(&task)).into_iter().map(|links| (Hang::Deadlock, links)).collect();
+    graph.explained.extend(found.iter().flat_map(|(_, links)| links).map(|link| link.task));
+    found.extend(unpolled.into_values().map(|links| (Hang::Unpolled, links)));
+    // An actor and its client always wait for each other's messages, so a cycle with a way out must have a lock in it.
+    let has_lock = |links: &Vec<Link>| {
+        links.iter().any(|link| link.wait.is_some_and(|wait| tasks[link.task].awaits[wait].site.kind.is_contended()))
+    };
+    let is_sole = |task: usize, resource: u64| {
+        tasks[task]
+            .awaits
+            .iter()
+            .any(|wait| wait.resource == resource && !matches!(wait.detail, Detail::Senders { count: 2.. }))
+    };
+    // A pool whose other holders are free to go on is only busy.
+    let is_whole = |links: &Vec<Link>| {
+        let members: HashSet<usize> = links.iter().map(|link| link.task).collect();
+        let resources: HashSet<u64> =
+            links.iter().filter_map(|link| Some(tasks[link.task].awaits[link.wait?].resource)).collect();
+        resources.into_iter().all(|resource| graph.tasks_at(resource, Outgoing).all(|holder| members.contains(&holder)))
+    };
+    let cycles: Vec<Vec<Link>> = graph.cycles(is_sole).into_iter().filter(has_lock).filter(is_whole).collect();
+    graph.explained.extend(cycles.iter().flatten().map(|link| link.task));
+    found.extend(cycles.into_iter().map(|links| (Hang::Cycle, links)));
+    for (hang, links) in found {
+        proofs.push(graph.proof(hang, links));
+    }
+    for links in graph.holders() {
+        proofs.push(graph.proof(Hang::Held, links));
+    }
+
+    let mut unwakeable: BTreeMap<_, Vec<Link>> = BTreeMap::new();
+    for (task, info) in parked() {
+        for (hold, resource) in info.holds.iter().map(|hold| hold.resource).enumerate() {
+            let threads: Vec<u32> =
+                blocked_threads.iter().filter(|&&(_, address)| address == resource).map(|&(id, _)| id).collect();
+            if !threads.is_empty() && info.holds[hold].is_certain {
+                let link = Link { hold: Some(hold), ..graph.link(task, |_| false) };
+                proofs.push(Proof { threads, ..graph.proof(Hang::Held, vec![link]) });
+            }
+        }
+        if info.wakers == Some(0) && !graph.explained.contains(&task) {
+            let place = info.awaits.first().map(|wait| &wait.site.place);
+            unwakeable.entry((&info.function, place)).or_default().push(graph.link(task, |_| false));
+        }
+    }
+    for links in unwakeable.into_values() {
+        proofs.push(graph.proof(Hang::Unwakeable, links));
+    }
+    proofs.sort_by_key(|proof| (proof.hang, std::cmp::Reverse(proof.behind.len()), tasks[proof.at_fault[0].task].id));
+    proofs
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{AwaitSite, Hold, HoldSite};
+
+    /// It holds one lock and waits for others. 0 is no lock, or a timer.
+    fn task(holds: u64, waits: &[u64]) -> TaskInfo {
+        let wait = |&resource: &u64| {
+            let kind = if resource == 0 { AwaitKind::Timer } else { AwaitKind::Lock };
+            OpenAwait { site: AwaitSite { kind, ..AwaitSite::default() }.into(), resource, detail: Detail::None }
+        };
+        let site = HoldSite { kind: AwaitKind::Lock, what: "", variable: "guard".into(), guard: None }.into();
+        let hold =
+            Hold { site, resource: holds, is_certain: true, address: 0, amount: 1, out: None, may_be_moved: false };
+        TaskInfo { awaits: waits.iter().map(wait).collect(), holds: [hold].into(), ..TaskInfo::default() }
+    }
+
+    fn found(tasks: &[TaskInfo]) -> Vec<(Hang, usize, usize)> {
+        find(tasks, &[]).iter().map(|proof| (proof.hang, proof.at_fault.len(), proof.behind.len())).collect()
+    }
+
+    #[test]
+    fn a_cycle_is_a_deadlock_unless_it_has_a_way_out() {
+        assert_eq!(found(&[task(1, &[2]), task(2, &[1]), task(3, &[1]), task(0, &[3])]), [(Hang::Deadlock, 2, 2)]);
+        assert_eq!(found(&[task(1, &[2, 0]), task(2, &[1])]), [(Hang::Cycle, 2, 0)]);
+        assert_eq!(found(&[task(1, &[1])]), [(Hang::Deadlock, 1, 0)]);
+    }
+
+    #[test]
+    fn the_holder_at_the_end_of_a_chain_is_at_fault() {
+        assert_eq!(found(&[task(1, &[0]), task(2, &[1]), task(0, &[2])]), [(Hang::Held, 1, 2)]);
+        assert_eq!(found(&[task(1, &[0]), task(0, &[9])]), []);
+    }
+}

@@ -1,0 +1,124 @@
+//! Unwinds a thread's stack from outside.
+//!
+//! framehop restores only the stack and frame pointers. The future in `block_on` is often known only by another register,
+//! so this follows the unwind tables' rule for each.
+
+use crate::objects::Objects;
+use crate::target::{Architecture, Memory, Registers, Target};
+use gimli::{BaseAddresses, CfaRule, EhFrame, EhFrameHdr, LittleEndian, RegisterRule, UnwindContext, UnwindSection};
+
+const MAX_FRAMES: usize = 512;
+/// How far up the stack a frame pointer is looked for, when the kernel has not shown it.
+const MAX_FRAME_LEN: u64 = 64 << 10;
+/// The bits of an address that are no signature.
+const ADDRESS_BITS: u64 = (1 << 48) - 1;
+
+/// One object's unwind tables.
+struct UnwindTables {
+    code: std::ops::Range<u64>,
+    bases: BaseAddresses,
+    header: Vec<u8>,
+    frames: Vec<u8>,
+}
+
+enum Unwound {
+    Caller(Box<Registers>),
+    End,
+    NeedsFramePointer,
+}
+
+pub(crate) struct StackUnwinder<'a> {
+    tables: Vec<UnwindTables>,
+    context: UnwindContext<usize>,
+    architecture: Architecture,
+    memory: &'a Memory,
+}
+
+impl<'a> StackUnwinder<'a> {
+    pub(crate) fn new(target: &'a Target, objects: &Objects) -> StackUnwinder<'a> {
+        let mut tables = Vec::new();
+        for object in &objects.0 {
+            let Some(image) = object.image.as_ref().or(object.names()) else { continue };
+            let Some(((header_at, header), (frames_at, frames))) =
+                image.section(".eh_frame_hdr").zip(image.section(".eh_frame"))
+            else {
+                continue;
+            };
+            let bases = BaseAddresses::default().set_eh_frame_hdr(header_at.start.wrapping_add(object.bias));
+            tables.push(UnwindTables {
+                code: object.code.clone(),
+                bases: bases.set_eh_frame(frames_at.start.wrapping_add(object.bias)),
+                header,
+                frames,
+            });
+        }
+        StackUnwinder {
+            tables,
+            context: UnwindContext::new(),
+            architecture: target.architecture,
+            memory: &target.memory,
+        }
+    }
+
+    fn step(&mut self, frame: &Registers) -> Option<Unwound> {
+        let UnwindTables { bases, header, frames, .. } =
+            self.tables.iter().find(|tables| tables.code.contains(&frame.pc))?;
+        let (header, mut frames) =
+            (EhFrameHdr::new(header, LittleEndian).parse(bases, 8).ok()?, EhFrame::new(frames, LittleEndian));
+        if self.architecture == Architecture::Aarch64 {
+            frames.set_vendor(gimli::Vendor::AArch64);
+        }
+        let entry = header.table()?.fde_for_address(&frames, bases, frame.pc, EhFrame::cie_from_offset).ok()?;
+        let row = entry.unwind_info_for_address(&frames, bases, &mut self.context, frame.pc).ok()?;
+        let &CfaRule::RegisterAndOffset { register, offset } = row.cfa() else { return None };
+        let Some(base) = *frame.all.get(usize::from(register.0))? else { return Some(Unwound::NeedsFramePointer) };
+        let sp = base.checked_add_signed(offset).filter(|&sp| sp >= frame.sp)?;
+
+        let saved = |number: usize| match row.register(gimli::Register(number as u16)) {
+            Some(RegisterRule::Offset(offset)) => self.memory.word(sp.wrapping_add_signed(offset)),
+            None | Some(RegisterRule::SameValue) => *frame.all.get(number)?,
+            _ => None,
+        };
+        let mut all =
+            std::array::from_fn(|number| if self.architecture.is_preserved(number) { saved(number) } else { None });
+        all[self.architecture.sp()] = Some(sp);
+        let link = entry.cie().return_address_register();
+        if row.register(link) == Some(RegisterRule::Undefined) {
+            return Some(Unwound::End);
+        }
+        // One less than the return address is inside the call.
+        let pc = (saved(link.0.into())? & ADDRESS_BITS).checked_sub(1)?;
+        Some(Unwound::Caller(Registers { pc, sp, all }.into()))
+    }
+
+    /// Adds callers to the last frame until there are no more. Returns why it stopped, if that is known.
+    fn follow(&mut self, frames: &mut Vec<Registers>) -> Option<Unwound> {
+        while frames.len() < MAX_FRAMES {
+            match self.step(frames.last()?)? {
+                Unwound::Caller(caller) => frames.push(*caller),
+                end => return Some(end),
+            }
+        }
+        None
+    }
+
+    /// Each frame's registers, the innermost first. Returns too whether the stack is whole.
+    pub(crate) fn unwind(&mut self, mut first: Registers) -> (Vec<Registers>, bool) {
+        first.all[self.architecture.sp()] = Some(first.sp);
+        let mut frames = vec![first];
+        match self.follow(&mut frames) {
+            Some(Unwound::NeedsFramePointer) => {}
+            end => return (frames, end.is_some()),
+        }
+        // It is the lowest address from which the rest of the stack unwinds to its end.
+        let (len, sp) = (frames.len(), frames[frames.len() - 1].sp);
+        for fp in (sp..sp.saturating_add(MAX_FRAME_LEN)).step_by(8) {
+            frames[len - 1].all[self.architecture.fp()] = Some(fp);
+            if matches!(self.follow(&mut frames), Some(Unwound::End)) && frames.len() > len + 1 {
+                return (frames, true);
+            }
+            frames.truncate(len);
+        }
+        (frames, false)
+    }
+}
