@@ -1,10 +1,10 @@
 //! Reads every task and thread, and keeps the findings that hold still.
 
+use crate::inspected::{self, Registers, Source, Target, Thread};
 use crate::model::{TaskInfo, TaskState};
 use crate::objects::{LoadedObject, Objects};
 use crate::proofs::{self, Proof};
 use crate::scan::{self, LiveHeader, TaskVtable};
-use crate::target::{self, Registers, Source, Target, Thread};
 use crate::tree::{Tree, TreeWalker};
 use crate::types::Type;
 use crate::unwind::StackUnwinder;
@@ -244,7 +244,7 @@ pub fn dump(source: &Source, debug: &[PathBuf], own: &[String]) -> Result<Dump, 
     if let Some(id) = target.process_id {
         let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
         now_ns = Some(now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64);
-        let describe = target::describe_socket(id);
+        let describe = inspected::describe_socket(id);
         peers.extend(
             reader
                 .walker

@@ -2,7 +2,7 @@
 //!
 //! It only reads, and it trusts nothing that it reads. This crate is a part of pollcatch, and has no stable API.
 //!
-//! `target` reads memory, and `objects` finds the files that are loaded. `scan` finds the tasks, `tree` follows each one's
+//! `inspected` reads memory, and `objects` finds the files that are loaded. `scan` finds the tasks, `tree` follows each one's
 //! future by its `types`, `holders` checks who has what, and `proofs` finds the hangs. `dump` runs those steps.
 
 #![cfg(target_os = "linux")]
@@ -11,18 +11,18 @@
 
 mod dump;
 mod holders;
+mod inspected;
 mod model;
 mod objects;
 mod proofs;
 mod roots;
 mod scan;
-mod target;
 mod tree;
 mod types;
 mod unwind;
 mod value;
 
 pub use dump::{Dump, ThreadStack, dump};
+pub use inspected::Source;
 pub use model::{AwaitSite, Detail, Hold, HoldSite, OpenAwait, TaskInfo, TaskState};
 pub use proofs::{Hang, Link, Proof};
-pub use target::Source;

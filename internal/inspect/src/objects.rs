@@ -1,6 +1,6 @@
 //! The program and its libraries: where each is loaded, and the files that have its names and its types.
 
-use crate::target::{Memory, Target};
+use crate::inspected::{Memory, Target};
 use crate::types::Types;
 use object::LittleEndian as LE;
 use object::elf::{self, FileHeader64};

@@ -1,7 +1,7 @@
 //! Finds the future that a thread is in `block_on` for. It is no task, and lies on the thread's stack.
 
+use crate::inspected::{Memory, Registers};
 use crate::objects::{LoadedObject, Objects};
-use crate::target::{Memory, Registers};
 use crate::tree::{Tree, TreeWalker};
 use crate::value::Value;
 use pollcatch_analysis::waits::AwaitKind;

@@ -1,8 +1,8 @@
 //! Finds the tasks in memory. A task is aligned, and its header points to a task vtable.
 
+use crate::inspected::{Memory, Target};
 use crate::model::TaskState;
 use crate::objects::Objects;
-use crate::target::{Memory, Target};
 use foldhash::HashMap;
 use pollcatch_tokio_abi::layout::{self, COMPLETE, JOIN_INTEREST, NOTIFIED, REF_ONE, RUNNING, TASK_ALIGNMENT};
 

@@ -3,8 +3,8 @@
 //! framehop restores only the stack and frame pointers. The future in `block_on` is often known only by another register,
 //! so this follows the unwind tables' rule for each.
 
+use crate::inspected::{Architecture, Memory, Registers, Target};
 use crate::objects::Objects;
-use crate::target::{Architecture, Memory, Registers, Target};
 use gimli::{BaseAddresses, CfaRule, EhFrame, EhFrameHdr, LittleEndian, RegisterRule, UnwindContext, UnwindSection};
 
 const MAX_FRAMES: usize = 512;

@@ -1,6 +1,6 @@
 //! A typed place in memory. Every step can fail, since the memory may be torn or may be garbage.
 
-use crate::target::Memory;
+use crate::inspected::Memory;
 use crate::types::{Member, Shape, Type, Types, Variant};
 use std::rc::Rc;
 

@@ -13,6 +13,7 @@ pages! {
     command_line = "docs/command-line.md",
     custom_events = "docs/custom-events.md",
     diagnosing = "docs/diagnosing.md",
+    dump = "docs/dump.md",
     formats = "docs/formats.md",
     from_the_agent = "docs/from-the-agent.md",
     futures = "docs/futures.md",
@@ -21,6 +22,7 @@ pages! {
     on_call = "docs/on-call.md",
     performance = "docs/performance.md",
     production = "docs/production.md",
+    requests = "docs/requests.md",
     run = "docs/run.md",
     runtimes = "docs/runtimes.md",
 }

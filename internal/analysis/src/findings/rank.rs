@@ -4,7 +4,7 @@ use super::finding::{BusyRuntime, Finding, LackOfCpu, SlowAwait, Slowness};
 use crate::causes::Summary;
 use crate::coverage::Coverage;
 use crate::tally::sum;
-use crate::waits::{AwaitTotal, LabelTotal, Trouble, Unpolled, WaitEvidence, Waits};
+use crate::waits::{AwaitKind, AwaitTotal, LabelTotal, Trouble, Unpolled, WaitEvidence, Waits};
 use std::cmp::Reverse;
 
 /// Long waits are a finding once they add up to this many thresholds, and to this share of all that requests waited.
@@ -57,7 +57,11 @@ impl Observed {
 
     /// The time that requests waited at all their awaits.
     pub fn request_waiting_ns(&self) -> u64 {
-        sum(self.awaits.iter().filter(|total| total.is_in_request).map(|total| total.lengths.total))
+        sum(self
+            .awaits
+            .iter()
+            .filter(|total| total.is_in_request && !self.is_idle(total))
+            .map(|total| total.lengths.total))
     }
 
     fn least_lost_ns(&self) -> u64 {
@@ -84,11 +88,27 @@ impl Observed {
         None
     }
 
+    /// Whether an await in a request only waits for work. An accept loop, a ticker or a worker can have a label too.
+    pub fn is_idle(&self, total: &AwaitTotal) -> bool {
+        let (at, name) = (&total.at, total.labels.heaviest());
+        let label = self.requests.iter().find(|label| Some(&label.label) == name.as_ref());
+        let never_ends = label.is_some_and(|label| label.unfinished == label.lengths.count);
+        let is_lifelong = never_ends || label.is_some_and(|label| label.lengths.max >= self.period_ns / 2);
+        let is_in_body = at.stack.iter().any(|frame| frame.symbol.ends_with("::poll_frame"));
+        if at.is_for_work {
+            at.kind != AwaitKind::Message || is_lifelong || is_in_body
+        } else {
+            at.kind == AwaitKind::Timer && total.repeats > 0 && (never_ends || is_in_body)
+        }
+    }
+
     fn slow_awaits(&self) -> Vec<SlowAwait<'_>> {
         let (all_waiting_ns, threshold_ns) = (self.request_waiting_ns(), self.threshold_ns);
         let least = self.least_lost_ns().max((all_waiting_ns as f64 * MIN_SHARE_OF_WAITING) as u64);
         let mut all = Vec::new();
-        for total in self.awaits.iter().filter(|total| total.is_in_request && total.at.place.is_own) {
+        for total in
+            self.awaits.iter().filter(|total| total.is_in_request && total.at.place.is_own && !self.is_idle(total))
+        {
             if self.waits.iter().any(|known| known.is_alarm && known.at.place == total.at.place) {
                 continue;
             }
@@ -249,5 +269,12 @@ mod tests {
     fn short_waits_and_waits_outside_requests_are_no_finding() {
         let all = vec![awaits("app::quick", true, 10_000, 2), awaits("app::accept", false, 10, 900)];
         assert_eq!(ranked(50, true, all), ["app::blocks"]);
+    }
+
+    #[test]
+    fn an_accept_loop_with_a_label_is_no_finding() {
+        let mut accept = awaits("app::accept", true, 10, 900);
+        (accept.at.is_for_work, accept.at.kind) = (true, AwaitKind::Io);
+        assert_eq!(ranked(50, true, vec![accept]), ["app::blocks"]);
     }
 }

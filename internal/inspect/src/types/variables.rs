@@ -2,7 +2,7 @@
 
 use super::model::{EntryId, Shape, Type};
 use super::parse::{DebugEntry, Types};
-use crate::target::Registers;
+use crate::inspected::Registers;
 use gimli::{AttributeValue, Expression, Operation, constants as dw};
 use pollcatch_stacks::symbols::{DebugUnit, Section};
 use std::rc::Rc;

@@ -117,7 +117,11 @@ pub(super) fn compare_awaits(old: &Side, new: &Side, threshold: f64) -> Vec<Comp
     if old.reading.no_profile().or(new.reading.no_profile()).is_some() {
         return Vec::new();
     }
-    let is_work = |total: &&AwaitTotal| total.at.place.is_own && !total.is_resting();
+    let is_work = |total: &&AwaitTotal| {
+        total.at.place.is_own
+            && !total.is_resting()
+            && !(total.is_in_request && (old.observed.is_idle(total) || new.observed.is_idle(total)))
+    };
     let mut pairs: Vec<_> =
         new.observed.awaits.iter().filter(is_work).map(|total| (find(total, new, old), Some(total))).collect();
     let is_paired =
