@@ -2,8 +2,9 @@
 
 use crate::frames;
 use crate::tally::{Tally, scale, sum};
-use pollcatch_format::{Poll, PollSample, Source, Wait, WaitKind};
+use pollcatch_format::{Poll, PollSample, STUCK_NS, Source, Wait, WaitKind};
 use pollcatch_stacks::Stack;
+use pollcatch_tokio_abi::names;
 
 /// Why a poll was long.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,7 +51,7 @@ pub fn blame<'a>(poll: &'a Poll, limit_ns: u64, allow: &[impl AsRef<str>]) -> Bl
     let mut untimed = 0u64;
     for sample in &poll.samples {
         let [allow_blocking, in_place] = frames::excuses(&sample.stack);
-        if sample.allowed || allow_blocking || in_place {
+        if sample.allowed || allow_blocking || (in_place && !poll.is_hung) {
             // With hooks, `allow_blocking` is timed exactly, so its samples add nothing.
             let is_timed = (sample.allowed || allow_blocking) && poll.source == Source::Catcher;
             untimed = untimed.saturating_add(if is_timed { 0 } else { sample.weight_ns });
@@ -149,6 +150,9 @@ pub trait PollExt {
 
     /// Fills in what only the names of its frames can say: the kind of each futex, and whether it is excused.
     fn settle(&mut self);
+
+    /// Takes the excuse from a `block_in_place` that never returned. Only a recording that has ended can show that.
+    fn note_if_hung(&mut self);
 }
 
 impl PollExt for Poll {
@@ -169,13 +173,28 @@ impl PollExt for Poll {
         if self.finished || !self.sought_holders || has_holder || self.wait()?.kind != WaitKind::Lock {
             return None;
         }
+        let has_guard_that_can_be_sent = self.stack()?.iter().any(|frame| frame.symbol.contains("dashmap::"));
         Some(if !self.holders.is_empty() {
             Unheld::ReadTwice
-        } else if self.task_id.is_some() && self.workers > 1 {
+        } else if self.task_id.is_some() && self.workers > 1 && !has_guard_that_can_be_sent {
             Unheld::Itself
         } else {
             Unheld::AcrossAwait
         })
+    }
+
+    fn note_if_hung(&mut self) {
+        if self.finished || self.duration_ns < STUCK_NS {
+            return;
+        }
+        let Some(sample) = self.samples.iter().max_by_key(|sample| sample.weight_ns) else { return };
+        // To block for good on a socket, a pipe or a channel is what such a call is for.
+        let is_in_runtime =
+            frames::inside_poll(&sample.stack).iter().any(|frame| frame.symbol.starts_with(names::PARK));
+        let waits_for_lock = sample.wait.is_some() && frames::futex_kind(&sample.stack) == Some(WaitKind::Lock);
+        if frames::excuses(&sample.stack) == [false, true] && !sample.allowed && (is_in_runtime || waits_for_lock) {
+            (self.is_hung, self.excused, self.excused_ns) = (true, false, 0);
+        }
     }
 
     fn settle(&mut self) {

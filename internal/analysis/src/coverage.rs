@@ -1,9 +1,11 @@
 //! What a set of recordings can vouch for.
 
 use crate::text::{Nanos, counted};
-use pollcatch_format::{CoverageV3, Gap, Poll, PollCounts, ProcessV1, Seen};
+use pollcatch_format::{CoverageV3, Gap, Poll, PollCounts, ProcessV1, Proven, Seen};
 use std::collections::{BTreeMap, BTreeSet};
 
+/// The most findings of dumps that are kept, from all the processes.
+const MAX_PROVEN: usize = 256;
 const MAX_NAMES: usize = 1 << 16;
 
 /// What one `Catcher` covered.
@@ -25,6 +27,8 @@ fn some_of(names: &BTreeSet<String>) -> String {
 /// Totals over every chunk read, whatever polls were selected.
 #[derive(Clone, Debug, Default)]
 pub struct Coverage {
+    /// The hangs that `run` proved by dumping the program.
+    pub proven: Vec<Proven>,
     /// The earliest start and the latest end, in nanoseconds since the epoch.
     pub period: Option<(i64, i64)>,
     /// The time recorded, which leaves out gaps.
@@ -77,6 +81,13 @@ pub struct Coverage {
 }
 
 impl Coverage {
+    /// A later dump that finds the same hang replaces an earlier one.
+    pub fn add_proven(&mut self, proven: Option<Proven>) {
+        let Some(proven) = proven.filter(|_| self.proven.len() < MAX_PROVEN) else { return };
+        self.proven.retain(|known| known.text != proven.text);
+        self.proven.push(proven);
+    }
+
     pub fn extend_period(&mut self, start: i64, end: i64) {
         self.period = Some(self.period.map_or((start, end), |(first, last)| (first.min(start), last.max(end))));
     }

@@ -7,6 +7,7 @@
 
 mod awaits;
 mod coverage;
+mod dump;
 mod future;
 mod interval;
 mod journal;
@@ -19,6 +20,7 @@ pub mod wire;
 
 pub use awaits::AwaitsV2;
 pub use coverage::{CoverageV3, Gap, PollCounts, ProcessV1, Seen};
+pub use dump::{DumpV1, Proven};
 pub use future::{FuturePollV1, FutureV1, Outcome};
 pub use interval::Interval;
 pub use journal::{EndedPoll, JournalV1, Logged, LoggedKind};

@@ -242,6 +242,8 @@ pub struct Poll {
     /// If the length is an estimate, the part that was seen for sure. For [`Source::Busy`], the longest stretch.
     pub least_ns: Option<u64>,
     pub finished: bool,
+    /// Whether it was still waiting for a lock or a future inside `block_in_place` at the end, and so has no excuse.
+    pub is_hung: bool,
     /// Whether it was recorded while it was still running.
     pub was_stuck: bool,
     /// Whether `allow_blocking` or `block_in_place` accounts for it.

@@ -54,7 +54,7 @@ pub struct Parked {
 /// Waits that have ended in the same way, with who ended them.
 ///
 /// They are all the waits of a millisecond or more for a lock, a permit, room or the blocking pool. Of any other kind they
-/// are a sample of the long ones.
+/// are a sample, mostly of the long ones.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Waited {
     pub stack: Stack,

@@ -227,7 +227,7 @@ pub fn dump(source: &Source, debug: &[PathBuf], own: &[String]) -> Result<Dump, 
         let is_asleep = named.is_idle || named.stack.iter().any(|frame| frame.symbol.starts_with(names::PARK));
         if is_asleep && let Some(root) = reader.find_root(stack) {
             named.is_idle |= root.awaits.iter().any(|wait| wait.site.place.is_own);
-            tasks.push(root);
+            tasks.push(TaskInfo { thread_id: Some(thread.id), ..root });
         }
         threads.push(named);
     }

@@ -21,6 +21,7 @@ mod tree;
 mod types;
 mod unwind;
 mod value;
+pub mod words;
 
 pub use dump::{Dump, ThreadStack, dump};
 pub use inspected::Source;

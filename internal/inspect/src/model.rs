@@ -110,7 +110,9 @@ pub struct TaskInfo {
     pub is_blocking_job: bool,
     pub awaits: Box<[OpenAwait]>,
     pub holds: Box<[Hold]>,
-    pub(crate) address: u64,
+    pub address: u64,
+    /// The thread of a future in `block_on`.
+    pub thread_id: Option<u32>,
     /// How many wakers and abort handles it has. `None` for a future in `block_on`.
     pub(crate) wakers: Option<u32>,
     /// Whether it may also wait for something that is not among its awaits.

@@ -6,7 +6,7 @@ use crate::model::{Detail, OpenAwait, TaskInfo, TaskState};
 use foldhash::{HashMap, HashSet};
 use petgraph::Direction::{Incoming, Outgoing};
 use petgraph::graphmap::DiGraphMap;
-use pollcatch_analysis::waits::AwaitKind;
+use pollcatch_analysis::waits::{AwaitKind, Place};
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
@@ -39,6 +39,17 @@ pub struct Link {
     pub hold: Option<usize>,
     /// The task that has what it waits for.
     pub next: Option<usize>,
+}
+
+impl Link {
+    /// For a future that is not polled, it is the place of the function which keeps that future.
+    pub fn place(&self, tasks: &[TaskInfo]) -> Place {
+        let task = &tasks[self.task];
+        let Some(site) = self.wait.map(|wait| &task.awaits[wait].site) else {
+            return Place { function: task.function.to_string(), ..Place::default() };
+        };
+        site.unpolled_in.as_ref().map_or(&site.place, |(_, place)| place).clone()
+    }
 }
 
 #[derive(Clone, Debug)]

@@ -13,8 +13,8 @@ use asprof_jfr::{Chunk, Error, Sample, StackId, UserEvent};
 use foldhash::HashMap;
 use pollcatch_analysis::{Coverage, PollExt};
 use pollcatch_format::{
-    AwaitsV2, CoverageV3, EndedPoll, FuturePollV1, FutureV1, Interval, JournalV1, LoggedKind, Names, Poll, PollSample,
-    PollV1, PollV2, PollV4, ProcessV1, Seen, Snapshot, Source,
+    AwaitsV2, CoverageV3, DumpV1, EndedPoll, FuturePollV1, FutureV1, Interval, JournalV1, LoggedKind, Names, Poll,
+    PollSample, PollV1, PollV2, PollV4, ProcessV1, Seen, Snapshot, Source,
 };
 use pollcatch_stacks::Stack;
 
@@ -251,6 +251,10 @@ impl Analysis {
             JournalV1::NAME => {
                 let (run, page, bytes) = JournalV1::decode(event.data)?;
                 self.journals.entry(run).or_default().add_page(page, bytes);
+                return Some(());
+            }
+            DumpV1::NAME => {
+                self.coverage.add_proven(DumpV1::decode(event.data)?);
                 return Some(());
             }
             Names::NAME => return self.names.add(event.data),

@@ -9,6 +9,16 @@ use std::ops::Range;
 pub const POLL: usize = 0;
 pub const TRY_READ_OUTPUT: usize = 3;
 pub const SHUTDOWN: usize = 6;
+/// The place in a task vtable of the function with this path, if it is one of those three.
+pub fn index_of(path: &str) -> Option<usize> {
+    match path.strip_prefix("tokio::runtime::task::raw::")? {
+        "poll" => Some(POLL),
+        "try_read_output" => Some(TRY_READ_OUTPUT),
+        "shutdown" => Some(SHUTDOWN),
+        _ => None,
+    }
+}
+
 /// How many functions a task vtable starts with.
 pub const FUNCTIONS: usize = 7;
 /// The indexes of the offsets that follow. The last is there only with `--cfg tokio_unstable`.

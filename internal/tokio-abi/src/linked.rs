@@ -39,12 +39,23 @@ pub fn tokio_versions(bytes: &[u8]) -> BTreeSet<String> {
     memmem::find_iter(bytes, &unreversed(b"/ksat/emitnur/crs/")).filter_map(version).collect()
 }
 
+/// Whether the file has the symbols of the functions in a task vtable.
+pub fn has_task_symbols(file: &[u8]) -> bool {
+    has_text(file, b"tuptuo_daer_yrt51war3ksat4")
+}
+
+/// Whether none of these is an older Tokio, whose tasks are known to differ.
+pub fn may_be_newer(versions: &BTreeSet<String>) -> bool {
+    versions.iter().all(|version| minor(version).is_some_and(|minor| minor >= *TESTED.start()))
+}
+
+fn minor(version: &str) -> Option<u32> {
+    version.strip_prefix("1.")?.split('.').next()?.parse().ok()
+}
+
 /// Fails, with a clause that says why, unless these versions vouch for the layout of the program's tasks.
 pub fn check_versions(versions: &BTreeSet<String>) -> Result<(), String> {
-    let is_tested = |version: &String| {
-        let minor = version.strip_prefix("1.").and_then(|rest| rest.split('.').next()?.parse().ok());
-        minor.is_some_and(|minor| TESTED.contains(&minor))
-    };
+    let is_tested = |version: &String| minor(version).is_some_and(|minor| TESTED.contains(&minor));
     let (first, last, has_tested) = (TESTED.start(), TESTED.end(), versions.iter().any(is_tested));
     match versions.iter().find(|version| !is_tested(version) && (version.starts_with("1.") || !has_tested)) {
         Some(version) => Err(format!("its Tokio, {version}, is not among the tested versions, 1.{first} to 1.{last}")),

@@ -46,6 +46,8 @@ pub const fn primitive(parts: &'static [&'static str], kind: AwaitKind, words: &
 /// Tokio's locks, permits and bounded channels are all built on this module.
 pub const SEMAPHORE: &str = "tokio::sync::batch_semaphore::";
 
+pub const NOTIFY: &str = "tokio::sync::notify::";
+
 /// What the semaphore is a part of. These count only in a stack that has [`SEMAPHORE`]. The first that fits is right.
 pub const SEMAPHORE_USERS: [Primitive; 8] = [
     primitive(&["tokio::sync::mutex::"], AwaitKind::Lock, "a tokio Mutex"),

@@ -244,7 +244,11 @@ fn keep_what_fails(side: &mut Side, arguments: &Arguments, baseline: Option<&Dif
 /// An await that is only slow is a fact and no alarm, so it fails only if it was faster in the baseline.
 fn failing_findings<'a>(side: &'a Side, arguments: &Arguments, baseline: Option<&Diff>) -> Vec<Finding<'a>> {
     let mut failing = findings::rank(&side.observed, &side.reading.coverage);
-    failing.retain(|finding| !matches!(finding, Finding::SlowAwait(_) | Finding::Unpolled(_)));
+    failing.retain(|finding| match finding {
+        Finding::SlowAwait(_) | Finding::Unpolled(_) => false,
+        Finding::Proven(proven) => proven.is_final,
+        _ => true,
+    });
     let all_waiting_ns = side.observed.request_waiting_ns();
     for total in side.observed.awaits.iter().filter(|total| !arguments.allows(&total.at)) {
         if let Some(compared) = regressions(baseline, &total.id()).find(|compared| compared.line == total.at.place.line)

@@ -5,6 +5,7 @@ use crate::output;
 use crate::render::terminal;
 use anyhow::Result;
 use pollcatch_inspect::Source;
+use pollcatch_inspect::words::DumpText;
 use std::path::PathBuf;
 
 #[derive(Debug, clap::Args)]
@@ -29,9 +30,8 @@ pub fn run(Arguments { source, json, debug, own }: Arguments) -> Result<()> {
         None => Source::Core(source),
     };
     let dump = pollcatch_inspect::dump(&source, &debug, &own).map_err(anyhow::Error::msg)?;
-    let model = DumpJson::new(&dump, &own);
     if json {
-        return output::print(|out| output::json_line(out, &model));
+        return output::print(|out| output::json_line(out, &DumpJson::new(&dump)));
     }
-    output::print_styled(|out| terminal::write_dump(out, &model.text()))
+    output::print_styled(|out| terminal::write_dump(out, &DumpText::new(&dump, &own)))
 }

@@ -7,6 +7,7 @@ pub mod diff;
 pub mod dump;
 pub mod events;
 pub mod export;
+mod follow;
 pub mod futures;
 pub mod longpolls;
 pub mod nativemem;

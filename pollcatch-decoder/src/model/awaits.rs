@@ -62,7 +62,7 @@ pub struct AwaitJson {
 impl AwaitJson {
     fn new(total: &AwaitTotal, observed: &Observed) -> AwaitJson {
         let (at, lengths) = (&total.at, total.lengths.percentiles().unwrap_or_default());
-        let interlude = |&Interlude { end_unix_ns, count, total_ns, max_ns, max_unix_ns }| InterludeJson {
+        let interlude = |&Interlude { end_unix_ns, count, total_ns, max_ns, max_unix_ns, .. }| InterludeJson {
             end_unix_ns,
             count,
             total_ns,

@@ -34,7 +34,7 @@ impl FindingJson {
             Finding::LongPolls(cause) => index_in(&observed.polls.causes, cause),
             Finding::Waits(evidence) => index_in(&observed.waits, evidence),
             Finding::SlowAwait(slow) => index_in(&observed.awaits, slow.total),
-            Finding::Unpolled(_) | Finding::Busy(_) | Finding::LackOfCpu(_) => None,
+            Finding::Proven(_) | Finding::Unpolled(_) | Finding::Busy(_) | Finding::LackOfCpu(_) => None,
         };
         let Wording { headline, figures, details, stack, advice, .. } = wording;
         let (kind, id, alarm) = (finding.key(), finding.id(), finding.is_alarm());

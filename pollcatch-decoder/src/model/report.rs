@@ -12,8 +12,8 @@ use pollcatch_analysis::findings::words::{self, DEBUG_SETTING, HolderPlace, Sett
 use pollcatch_analysis::findings::{BusyRuntime, Finding, LackOfCpu, Observed};
 use pollcatch_analysis::frames::{self, LineKind};
 use pollcatch_analysis::text::{Nanos, counted};
-use pollcatch_analysis::waits::{AwaitTotal, Trouble, WaitEvidence};
-use pollcatch_analysis::{Coverage, PollExt};
+use pollcatch_analysis::waits::{AwaitTotal, Listing, ParkedAt, Place, Trouble, WaitEvidence};
+use pollcatch_analysis::{Coverage, PollExt, Unheld};
 use pollcatch_format::Poll;
 use serde::Serialize;
 use std::collections::BTreeMap;
@@ -158,7 +158,7 @@ impl BusyJson {
 }
 
 impl StuckPoll {
-    fn new(poll: &Poll, places: &mut Places) -> StuckPoll {
+    fn new(poll: &Poll, listing: &Listing, places: &mut Places) -> StuckPoll {
         let name = poll.thread_name.as_deref().unwrap_or_default();
         let mut text = vec![format!("thread {} ({name}), for at least {}", poll.thread_id, Nanos(poll.duration_ns))];
         if let Some(stack) = poll.stack() {
@@ -169,6 +169,19 @@ impl StuckPoll {
         let holders: Vec<HolderPlace> = poll.holders.iter().map(|holder| HolderPlace::of(holder, places)).collect();
         text.extend(holders.iter().enumerate().map(|(rank, holder)| holder.describe(rank)));
         text.extend(poll.unheld().map(|unheld| unheld.explain().into()));
+        if let (Some(Unheld::AcrossAwait), Some(stack)) = (poll.unheld(), poll.stack()) {
+            let (here, _) = Place::of(&stack, &places.own);
+            let is_in_it = |row: &&ParkedAt| {
+                [&row.place].into_iter().chain(&row.callers).any(|place| place.function == here.function)
+            };
+            text.extend(
+                listing
+                    .rows
+                    .iter()
+                    .find(is_in_it)
+                    .map(|row| format!("the tasks parked at {} may hold it; `dump` can tell", row.place)),
+            );
+        }
         StuckPoll {
             process_id: poll.process_id,
             thread_id: poll.thread_id,
@@ -223,6 +236,9 @@ fn with_waits(polls: String, reading: &Reading, summary: &Summary, findings: &[F
         (_, 0) => format!("Tasks {}, though no long poll is to blame.", found.join(", and ")),
         _ => format!("Tasks {}. {polls}", found.join(", and ")),
     };
+    if findings.iter().any(|found| matches!(found, Finding::Proven(_))) {
+        verdict += " A dump of the process proved a hang.";
+    }
     if findings.iter().any(|found| matches!(found, Finding::SlowAwait(_))) {
         verdict += " Requests lost time at awaits.";
     }
@@ -355,12 +371,13 @@ impl Report {
                 Finding::LongPolls(cause) => source = source_line(cause, recorded_unix_ns),
                 Finding::Busy(found) => busy = Some(BusyJson::new(found, setting, recorded_unix_ns)),
                 Finding::LackOfCpu(found) => lack_of_cpu = Some(LackOfCpuJson::new(found, setting)),
-                Finding::Waits(_) | Finding::SlowAwait(_) | Finding::Unpolled(_) => {}
+                Finding::Proven(_) | Finding::Waits(_) | Finding::SlowAwait(_) | Finding::Unpolled(_) => {}
             }
             listed.push(FindingJson::new(finding, finding.wording(setting), observed, source));
         }
         let (first, lead) = findings.first().and_then(|finding| lead(finding, setting)).unzip();
         let (unseen, mut places) = (blind_spots(coverage, !hottest.is_empty()), Places::new(own));
+        let listing = reading.waits.listing();
         let process = |process: &pollcatch_format::ProcessV1| ProcessJson {
             host: process.host.clone(),
             process_id: process.process_id,
@@ -386,12 +403,12 @@ impl Report {
             waits: observed.waits.iter().map(WaitJson::from).collect(),
             has_wait_alarm: observed.waits.iter().any(|found| found.is_alarm),
             profile: observed.into(),
-            parked: ParkedJson::all(&reading.waits.listing()).take(MAX_PARKED).collect(),
+            parked: ParkedJson::all(&listing).take(MAX_PARKED).collect(),
             long_polls: summary.at_fault + summary.starvation.polls,
             excused: summary.excused_polls,
             total_ns: long_poll_ns,
             lack_of_cpu,
-            stuck: summary.stuck.iter().map(|poll| StuckPoll::new(poll, &mut places)).collect(),
+            stuck: summary.stuck.iter().map(|poll| StuckPoll::new(poll, &listing, &mut places)).collect(),
             causes: causes(&summary.causes),
             busy,
             excused_places: causes(&summary.excused),

@@ -2,7 +2,8 @@
 
 use crate::output;
 use pollcatch_analysis::findings::words;
-use pollcatch_analysis::waits::{Listing, ParkedAt, Place, WaitEvidence};
+use pollcatch_analysis::waits::{AwaitKind, Listing, ParkedAt, Place, WaitEvidence};
+use pollcatch_format::STUCK_NS;
 use serde::Serialize;
 use std::sync::Arc;
 
@@ -34,6 +35,9 @@ pub struct ParkedJson {
     longest_ns: u64,
     /// False if the wait may have ended.
     certain: bool,
+    /// Whether it is a long wait of the program's for something that a task may have.
+    #[serde(skip)]
+    pub is_suspect: bool,
     /// A headline, then its callers.
     pub text: Vec<String>,
     pub frames: Vec<String>,
@@ -48,6 +52,10 @@ impl ParkedJson {
             count: row.count,
             longest_ns: row.longest_ns,
             certain: row.is_certain,
+            is_suspect: row.place.is_own
+                && row.longest_ns >= STUCK_NS
+                && !row.is_for_work
+                && !matches!(row.kind, AwaitKind::Timer | AwaitKind::Io),
             text: [row.headline()].into_iter().chain(row.call_chain()).collect(),
             frames: output::frames(&row.stack),
             lines: output::lines(&row.stack),

@@ -105,6 +105,7 @@ impl Reading {
                 return;
             }
             debug.name_stacks(poll.stacks_mut());
+            poll.note_if_hung();
             poll.settle();
             for sample in &poll.samples {
                 own_crates.borrow_mut().see(&sample.stack);
@@ -145,7 +146,8 @@ impl Reading {
         }
         findings.loose_samples.retain(|sample| filter.keeps_poll(sample));
 
-        let coverage = findings.coverage;
+        let mut coverage = findings.coverage;
+        coverage.proven.retain(|proven| filter.keeps((proven.unix_ns, i64::MAX), 0, None, None));
         let knows_all = !coverage.seen.is_empty() && !coverage.seen.contains(&Seen::More) && coverage.uncaught_ns == 0;
         met.extend(coverage.seen.iter().cloned());
         let unmatched = filter.unmatched(&met);
@@ -209,7 +211,8 @@ impl Reading {
 
     /// All that it shows, with these sums of its polls.
     pub fn observe(&self, polls: Summary) -> Observed {
-        Observed::new(polls, &self.waits, self.coverage.threshold_ns.unwrap_or(0), self.period_ns)
+        let observed = Observed::new(polls, &self.waits, self.coverage.threshold_ns.unwrap_or(0), self.period_ns);
+        Observed { proven: self.coverage.proven.clone(), ..observed }
     }
 
     /// What to say if the waits were not all counted.

@@ -147,7 +147,7 @@ fn write_finding(out: &mut dyn Write, finding: &FindingJson) -> io::Result<()> {
 }
 
 #[cfg(target_os = "linux")]
-pub fn write_dump(out: &mut dyn Write, dump: &crate::model::dump::DumpText) -> io::Result<()> {
+pub fn write_dump(out: &mut dyn Write, dump: &pollcatch_inspect::words::DumpText) -> io::Result<()> {
     for finding in &dump.findings {
         block(out, [0, 4], CULPRIT, finding)?;
         writeln!(out)?;

@@ -6,6 +6,7 @@ use crate::catcher::from_environment::parse_threshold;
 use crate::catcher::{Catcher, tasks_of};
 use crate::export::LongPoll;
 use crate::export::sink::Sink;
+use crate::hot_path::records::Record;
 use crate::hot_path::{PollKind, slots};
 use crate::os;
 use crate::sync::lock;
@@ -71,6 +72,34 @@ fn adopt_thread(number: u64) {
     }
 }
 
+/// The hangs among one test's tasks that a dump of this process proves. It finds none without debug types.
+#[cfg(target_os = "linux")]
+fn proofs(is_ours: impl Fn(&Record) -> bool, threads: &[u64]) -> String {
+    use pollcatch_inspect::{Link, Source, words};
+    let records = crate::hot_path::records::all().filter(|record| is_ours(record));
+    let addresses: std::collections::HashSet<u64> =
+        records.filter_map(|record| Some(record.key()?.address())).collect();
+    let Ok(dump) = pollcatch_inspect::dump(&Source::Process(std::process::id()), &[], &[]) else {
+        return String::new();
+    };
+    let is_of_test = |link: &Link| {
+        let task = &dump.tasks[link.task];
+        addresses.contains(&task.address) || task.thread_id.is_some_and(|id| threads.contains(&id.into()))
+    };
+    let mut text = String::new();
+    for proof in dump.proofs.iter().filter(|proof| proof.at_fault.iter().any(is_of_test)) {
+        let lines = words::of_proof(proof, &dump);
+        let lines: Vec<_> = lines.iter().map(|line| pollcatch_analysis::text::printable(line)).collect();
+        text += &format!("\n\n{}", lines.join("\n    "));
+    }
+    text
+}
+
+#[cfg(not(target_os = "linux"))]
+fn proofs(_: impl Fn(&Record) -> bool, _: &[u64]) -> String {
+    String::new()
+}
+
 /// What to say of a test that has run out of time: where its tasks wait, and any poll that has not ended.
 fn hang(number: u64, timeout: Duration) -> String {
     if let Some((catcher, _)) = &*lock(&CATCHER) {
@@ -83,9 +112,10 @@ fn hang(number: u64, timeout: Duration) -> String {
     };
     let slots = slots::all().into_iter().filter(|slot| threads.contains(&slot.thread_id.load(Relaxed).into()));
     let runtimes: Vec<u32> = slots.flat_map(|slot| [slot.runtime().number as u32, slot.root_number()]).collect();
-    let tasks = tasks_of(|record| runtimes.contains(&record.runtime.load(Relaxed)));
+    let is_ours = |record: &Record| runtimes.contains(&record.runtime.load(Relaxed));
+    let (tasks, proofs) = (tasks_of(is_ours), proofs(is_ours, &threads));
     let polls: String = polls.iter().filter(|poll| !poll.is_finished()).map(|poll| format!("\n\n{poll}")).collect();
-    format!("the test {name} did not end within {}. {tasks}{polls}", Nanos(timeout.as_nanos() as u64))
+    format!("the test {name} did not end within {}. {tasks}{polls}{proofs}", Nanos(timeout.as_nanos() as u64))
 }
 
 fn least_threshold() -> Option<Duration> {

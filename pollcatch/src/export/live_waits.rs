@@ -40,11 +40,11 @@ impl LiveWaits {
     /// Returns the findings that are new.
     pub(super) fn add(&mut self, snapshot: &Snapshot, threshold: Duration) -> Vec<WaitFinding> {
         if self.tallies[1].0.elapsed() >= WINDOW {
-            self.tallies[0] = std::mem::replace(&mut self.tallies[1], (Instant::now(), Waits::default()));
+            let fresh = (Instant::now(), self.tallies[1].1.with_history());
+            self.tallies[0] = std::mem::replace(&mut self.tallies[1], fresh);
         }
         for (_, waits) in &mut self.tallies {
-            // No live report needs the awaits' totals over the window, and those take the most memory.
-            waits.add(Snapshot { ended: Vec::new(), slowest: Vec::new(), ..snapshot.clone() });
+            waits.add(Snapshot { slowest: Vec::new(), ..snapshot.clone() });
         }
         self.latest = Waits::default();
         self.latest.add(Snapshot { parked: Vec::new(), waited: Vec::new(), ..snapshot.clone() });

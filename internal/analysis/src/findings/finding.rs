@@ -4,12 +4,15 @@ use crate::causes::{Cause, Starvation};
 use crate::tally::sum;
 use crate::text::stable_id;
 use crate::waits::{AwaitTotal, LabelTotal, Place, RequestPart, Trouble, Unpolled, WaitEvidence};
+use pollcatch_format::Proven;
 
 /// A busy runtime has a line to change only if one of the program's took this share of its time.
 const MIN_BUSY_SHARE: f64 = 0.25;
 
 #[derive(Clone, Debug)]
 pub enum Finding<'a> {
+    /// A dump of the process proved it.
+    Proven(&'a Proven),
     LongPolls(&'a Cause),
     Waits(&'a WaitEvidence),
     SlowAwait(SlowAwait<'a>),
@@ -78,6 +81,7 @@ impl Finding<'_> {
     /// Its kind in JSON.
     pub fn key(&self) -> &'static str {
         match self {
+            Finding::Proven(_) => "proof",
             Finding::LongPolls(_) => "cause",
             Finding::Waits(_) => "wait",
             Finding::SlowAwait(_) => "await",
@@ -90,6 +94,7 @@ impl Finding<'_> {
     /// The same in another run of the program.
     pub fn id(&self) -> String {
         match self {
+            Finding::Proven(proven) => stable_id([self.key(), &proven.function].join("\0").bytes()),
             Finding::LongPolls(cause) => cause.key.id(),
             Finding::Waits(evidence) => evidence.id(),
             Finding::SlowAwait(slow) => slow.total.id(),
@@ -103,7 +108,7 @@ impl Finding<'_> {
     /// False for what is only a fact about where the time went.
     pub fn is_alarm(&self) -> bool {
         match self {
-            Finding::LongPolls(_) | Finding::Busy(_) | Finding::LackOfCpu(_) => true,
+            Finding::Proven(_) | Finding::LongPolls(_) | Finding::Busy(_) | Finding::LackOfCpu(_) => true,
             Finding::Waits(evidence) => evidence.is_alarm,
             Finding::SlowAwait(_) | Finding::Unpolled(_) => false,
         }
@@ -116,6 +121,10 @@ impl Finding<'_> {
     /// The line to change, if there is one.
     pub fn place(&self) -> Option<Place> {
         match self {
+            Finding::Proven(Proven { function, file, line, .. }) => {
+                let (file, line) = (!file.is_empty()).then(|| (file.as_str().into(), *line)).unzip();
+                Some(Place { function: function.clone(), file, line, is_own: true })
+            }
             Finding::LongPolls(cause) => cause.key.has_stack.then(|| cause.place()),
             Finding::Waits(evidence) => evidence.is_alarm.then(|| evidence.at.place.clone()),
             Finding::SlowAwait(slow) => Some(slow.total.at.place.clone()),

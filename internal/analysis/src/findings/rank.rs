@@ -5,6 +5,7 @@ use crate::causes::Summary;
 use crate::coverage::Coverage;
 use crate::tally::sum;
 use crate::waits::{AwaitKind, AwaitTotal, LabelTotal, Trouble, Unpolled, WaitEvidence, Waits};
+use pollcatch_format::Proven;
 use std::cmp::Reverse;
 
 /// Long waits are a finding once they add up to this many thresholds, and to this share of all that requests waited.
@@ -22,6 +23,7 @@ const MIN_STARVED_SHARE: f64 = 0.1;
 #[derive(Debug, Default)]
 pub struct Observed {
     pub polls: Summary,
+    pub proven: Vec<Proven>,
     pub waits: Vec<WaitEvidence>,
     pub awaits: Vec<AwaitTotal>,
     pub requests: Vec<LabelTotal>,
@@ -35,6 +37,7 @@ impl Observed {
     pub fn new(polls: Summary, waits: &Waits, threshold_ns: u64, period_ns: u64) -> Observed {
         Observed {
             polls,
+            proven: Vec::new(),
             waits: waits.evidence(threshold_ns, period_ns),
             awaits: waits.awaits(),
             requests: waits.requests(),
@@ -109,7 +112,7 @@ impl Observed {
         for total in
             self.awaits.iter().filter(|total| total.is_in_request && total.at.place.is_own && !self.is_idle(total))
         {
-            if self.waits.iter().any(|known| known.is_alarm && known.at.place == total.at.place) {
+            if self.waits.iter().any(|known| known.is_alarm && known.explains(&total.at.place)) {
                 continue;
             }
             let long_waits = Slowness::LongWaits { count: total.lengths.count_from(threshold_ns), threshold_ns };
@@ -149,6 +152,7 @@ impl Observed {
 /// Harm is compared only within one of these.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Tier {
+    Proven,
     /// It has not ended, so its harm has no bound.
     StuckPoll,
     /// Tasks that are stuck behind a holder that is known, and then any others.
@@ -195,6 +199,7 @@ fn harm_of_slow_await(slow: &SlowAwait<'_>, observed: &Observed) -> (Tier, u64) 
 
 fn harm(finding: &Finding<'_>, observed: &Observed) -> (Tier, u64) {
     match finding {
+        Finding::Proven(proven) => (Tier::Proven, proven.is_final.into()),
         Finding::LongPolls(cause) if !cause.key.has_stack => (Tier::NoStack, cause.harm_ns()),
         Finding::LongPolls(cause) if cause.unfinished > 0 => (Tier::StuckPoll, cause.harm_ns()),
         Finding::LongPolls(cause) => (Tier::Timed, cause.harm_ns()),
@@ -210,6 +215,10 @@ fn harm(finding: &Finding<'_>, observed: &Observed) -> (Tier, u64) {
 pub fn rank<'a>(observed: &'a Observed, coverage: &Coverage) -> Vec<Finding<'a>> {
     let is_long = |unpolled: &&Unpolled| unpolled.lengths.total_from(observed.threshold_ns) >= observed.least_lost_ns();
     let mut all: Vec<Finding<'a>> = observed.polls.causes.iter().map(Finding::LongPolls).collect();
+    // A lock that was only held when it was dumped may have been released since.
+    let is_stuck =
+        !observed.polls.stuck.is_empty() || observed.waits.iter().any(|found| found.trouble == Trouble::Stuck);
+    all.extend(observed.proven.iter().filter(|proven| proven.is_final || is_stuck).map(Finding::Proven));
     all.extend(observed.waits.iter().map(Finding::Waits));
     all.extend(observed.slow_awaits().into_iter().map(Finding::SlowAwait));
     all.extend(observed.unpolled.iter().filter(is_long).map(Finding::Unpolled));

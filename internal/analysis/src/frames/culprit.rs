@@ -1,7 +1,9 @@
 //! What a stack's names say: where the poll begins, whether it is excused, and which function to look at.
 
 use pollcatch_format::WaitKind;
-use pollcatch_stacks::symbols::{Owner, closure_depth, file_crate, function, is_nameless, is_system, name, owner};
+use pollcatch_stacks::symbols::{
+    Owner, closure_depth, crate_name, file_crate, function, is_nameless, is_system, name, owner,
+};
 use pollcatch_stacks::{Frame, Stack};
 use pollcatch_tokio_abi::names;
 use std::sync::Arc;
@@ -133,6 +135,14 @@ pub fn culprit(stack: &Stack, own: &[String]) -> Option<(usize, Culprit)> {
     let is_library = |owner: &Owner<'_>| *owner == Owner::Library;
     let library = owners[..work].iter().rposition(is_library).or_else(|| owners.iter().position(is_library));
     let index = library.or_else(|| frames[..innermost_calls()].iter().rposition(is_call));
+    // `Option::filter` says nothing of what ran. Its caller in Tokio or a framework does.
+    let is_telling = |frame: &Arc<Frame>| {
+        !is_nameless(frame)
+            && !["core", "alloc", "std", "pollcatch"].contains(&crate_name(&frame.symbol).unwrap_or("core"))
+    };
+    let is_helper =
+        |&index: &usize| ["std::thread::local", "std::panic"].iter().any(|start| frames[index].symbol.contains(start));
+    let index = index.filter(|index| !is_helper(index)).or_else(|| frames.iter().position(is_telling));
     let index = index.or_else(|| frames.first().filter(|frame| !is_nameless(frame)).map(|_| 0))?;
     Some((index, Culprit { function: name_at(index), is_own: false, callee: None, variant: String::new() }))
 }

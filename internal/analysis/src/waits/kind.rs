@@ -6,7 +6,8 @@ use pollcatch_stacks::symbols::{self, Owner};
 use pollcatch_tokio_abi::names::{self, AwaitKind, Primitive, primitive};
 
 /// Other crates' futures. These are tried before Tokio's, since some are built on Tokio's.
-const FOREIGN: [Primitive; 7] = [
+const FOREIGN: [Primitive; 8] = [
+    primitive(&["h2::", "poll_capacity"], AwaitKind::Room, "room in an HTTP/2 window"),
     primitive(&["futures_util::lock::mutex"], AwaitKind::Lock, "a futures Mutex"),
     primitive(&["async_lock::semaphore"], AwaitKind::Permit, "a permit"),
     primitive(&["async_lock::barrier"], AwaitKind::Message, "a barrier"),
@@ -14,6 +15,14 @@ const FOREIGN: [Primitive; 7] = [
     primitive(&["futures_channel::mpsc::", "Sender"], AwaitKind::Room, "room in a full channel"),
     primitive(&["flume::", "SendFut"], AwaitKind::Room, "room in a full channel"),
     primitive(&["async_channel::Send"], AwaitKind::Room, "room in a full channel"),
+];
+
+/// Pools and limits that are built on Tokio's semaphore or its `Notify`. Their own timers and sockets are other waits.
+const POOLS: [Primitive; 4] = [
+    primitive(&["bb8::"], AwaitKind::Permit, "a connection of a bb8 pool"),
+    primitive(&["deadpool::"], AwaitKind::Permit, "an object of a deadpool"),
+    primitive(&["sqlx_core::pool::"], AwaitKind::Permit, "a connection of a sqlx pool"),
+    primitive(&["tower::limit::"], AwaitKind::Permit, "a permit of a tower limit"),
 ];
 
 /// These are tried last.
@@ -133,7 +142,8 @@ impl Awaited {
         }
 
         let semaphores: &[Primitive] = if has(names::SEMAPHORE) { &names::SEMAPHORE_USERS } else { &[] };
-        let tables = [&[names::YIELD][..], &FOREIGN, semaphores, &names::OTHER_PRIMITIVES, &FOREIGN_CHANNELS];
+        let pools: &[Primitive] = if has(names::SEMAPHORE) || has(names::NOTIFY) { &POOLS } else { &[] };
+        let tables = [&[names::YIELD][..], &FOREIGN, pools, semaphores, &names::OTHER_PRIMITIVES, &FOREIGN_CHANNELS];
         let fits =
             |primitive: &&Primitive| paths.iter().any(|path| primitive.parts.iter().all(|part| path.contains(part)));
         let Some(found) = tables.into_iter().flatten().find(fits) else { return Awaited::default() };

@@ -45,6 +45,7 @@ pub struct ParkedAt {
     pub is_for_work: bool,
     /// Whether it is the program's own code, under the dispatch of a server.
     pub is_served: bool,
+    pub has_label: bool,
     pub count: u64,
     pub woken: u64,
     pub active: u64,
@@ -99,6 +100,15 @@ impl ParkedAt {
         self.is_certain && self.kind.is_contended() && self.count > 0 && self.longest_ns >= STUCK_NS
     }
 
+    /// Whether this is a worker's wait for the lock around a receiver, while another worker waits in that receiver.
+    pub(super) fn shares_receiver_with(&self, other: &ParkedAt) -> bool {
+        let is_later = other.place.function == self.place.function && other.place.line >= self.place.line;
+        (self.kind == AwaitKind::Lock || self.is_untold)
+            && other.is_for_work
+            && other.kind == AwaitKind::Message
+            && is_later
+    }
+
     pub fn headline(&self) -> String {
         let (tasks, longest) = (counted(self.count, "task"), Nanos(self.longest_ns));
         let length = if self.count == 1 { format!("for {longest}") } else { format!("for up to {longest}") };
@@ -151,7 +161,18 @@ fn rows_of(parked: &Parked, snapshot: &Snapshot, own: &[String]) -> Vec<ParkedAt
         if blank.parent == Some(Parent::Ours) && !hides_awaits {
             continue;
         }
-        let row = ParkedAt { is_certain, hides_awaits, count, woken, active, longest_ns, overdue, overdue_ns, ..blank };
+        let row = ParkedAt {
+            has_label: at.label.is_some(),
+            is_certain,
+            hides_awaits,
+            count,
+            woken,
+            active,
+            longest_ns,
+            overdue,
+            overdue_ns,
+            ..blank
+        };
         match rows.iter_mut().find(|known| known.key() == row.key()) {
             Some(known) if known.longest_ns < row.longest_ns => *known = row,
             Some(_) => {}

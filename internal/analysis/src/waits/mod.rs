@@ -9,7 +9,9 @@ mod place;
 mod profile;
 mod requests;
 mod servers;
+mod stuck;
 mod totals;
+mod troubles;
 
 pub use evidence::{Involved, Relation, Trouble, WaitEvidence};
 pub use kind::{Awaited, Parent};

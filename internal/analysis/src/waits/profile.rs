@@ -24,6 +24,8 @@ use std::sync::Arc;
 const MAX_AWAITS: usize = 4096;
 /// The most interludes that are kept for one await. Past that, neighbours are joined.
 const MAX_INTERLUDES: usize = 240;
+/// What another task did during a shorter wait is of no interest.
+const MIN_MEANWHILE_NS: u64 = 1_000_000;
 /// Lengths are alike if they share this many leading bits, which is finer than a recording's buckets.
 const ALIKE_BITS: u32 = 7;
 
@@ -32,6 +34,7 @@ const ALIKE_BITS: u32 = 7;
 pub struct Interlude {
     pub end_unix_ns: i64,
     pub count: u64,
+    pub cancelled: u64,
     pub total_ns: u64,
     pub max_ns: u64,
     /// When the longest ended.
@@ -41,6 +44,7 @@ pub struct Interlude {
 impl Interlude {
     fn join(&mut self, other: Interlude) {
         (self.max_ns, self.max_unix_ns) = (self.max_ns, self.max_unix_ns).max((other.max_ns, other.max_unix_ns));
+        self.cancelled = sum([self.cancelled, other.cancelled]);
         self.end_unix_ns = self.end_unix_ns.max(other.end_unix_ns);
         (self.count, self.total_ns) = (sum([self.count, other.count]), sum([self.total_ns, other.total_ns]));
     }
@@ -71,6 +75,10 @@ pub struct AwaitTotal {
     /// The time by label, and by what the task that ended the wait had been doing.
     pub labels: Tally<Arc<str>>,
     pub meanwhile: Tally<Meanwhile>,
+    /// The program's own functions that have ended waits here.
+    pub woken_from: Tally<String>,
+    /// The longest wait that was woken.
+    pub longest_woken_ns: u64,
     /// In order of time.
     pub interludes: Vec<Interlude>,
 }
@@ -237,12 +245,22 @@ impl AwaitProfile {
             return;
         }
         total.lengths.add_histogram(&ended.lengths);
+        if !is_cancelled {
+            total.longest_woken_ns = total.longest_woken_ns.max(max_ns);
+        }
         total.repeats = sum([total.repeats, ended.repeats]);
         if let Some(label) = &ended.label {
             total.labels.add(Arc::clone(label), total_ns);
         }
         let max_unix_ns = snapshot.unix_ns.saturating_sub_unsigned(ended.max_ago_ns);
-        total.add_interlude(Interlude { end_unix_ns: snapshot.unix_ns, count, total_ns, max_ns, max_unix_ns });
+        total.add_interlude(Interlude {
+            end_unix_ns: snapshot.unix_ns,
+            count,
+            cancelled: if is_cancelled { count } else { 0 },
+            total_ns,
+            max_ns,
+            max_unix_ns,
+        });
     }
 
     fn add_unpolled(&mut self, child: ParkedAt, task: ParkedAt, lengths: &Histogram) {
@@ -256,6 +274,14 @@ impl AwaitProfile {
 
     fn add_waker(&mut self, waited: &Waited, snapshot: &Snapshot, describer: &mut Describer) {
         let mut woke_at = describer.describe(&waited.releaser, Joins::Nothing).place.clone();
+        let at = describer.describe(&waited.stack, waited.joins).clone();
+        let Some(total) = self.total(&at, waited.label.as_ref(), snapshot) else { return };
+        if woke_at.is_own {
+            total.woken_from.add(woke_at.function.clone(), 1);
+        }
+        if waited.max_ns < MIN_MEANWHILE_NS {
+            return;
+        }
         let mut awaited_at = Vec::new();
         if !waited.was_running {
             let before = describer.describe(&waited.held_over, Joins::Nothing);
@@ -270,10 +296,7 @@ impl AwaitProfile {
             woke_at = Place { line: None, ..outermost.clone() };
         }
         let weight = sum(waited.lengths.iter().map(|&(length, count)| length.saturating_mul(count)));
-        let at = describer.describe(&waited.stack, waited.joins).clone();
-        if let Some(total) = self.total(&at, waited.label.as_ref(), snapshot) {
-            total.meanwhile.add(Meanwhile { woke_at, awaited_at }, weight);
-        }
+        total.meanwhile.add(Meanwhile { woke_at, awaited_at }, weight);
     }
 
     /// Each task counts once, at the program's own await if it has one.
@@ -315,6 +338,16 @@ impl AwaitProfile {
             (class, Reverse(total.lengths.total), total.at.place.clone(), total.at.callers.clone(), total.at.what)
         });
         totals
+    }
+
+    /// The totals of the waits that have ended, in no order.
+    pub(super) fn ended(&self) -> impl Iterator<Item = &AwaitTotal> {
+        self.totals.values()
+    }
+
+    /// Those at this row's line, through any callers.
+    pub(super) fn ended_at<'a>(&'a self, row: &'a ParkedAt) -> impl Iterator<Item = &'a AwaitTotal> {
+        self.ended().filter(move |total| total.at.place == row.place && total.at.kind == row.kind)
     }
 
     pub fn unpolled(&self) -> impl Iterator<Item = &Unpolled> {

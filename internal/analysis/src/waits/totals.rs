@@ -98,6 +98,10 @@ impl Waits {
         if !waited.is_certain {
             return self.add_uncertain(&waited.stack, waited.max_ns);
         }
+        let before = self.describer.describe(&waited.held_over, Joins::Nothing).clone();
+        if self.describer.describe(&waited.stack, Joins::Nothing).shares_receiver_with(&before) {
+            return;
+        }
         let [releaser, held_over] = [&waited.releaser, &waited.held_over]
             .map(|stack| (!stack.is_empty()).then(|| self.describer.describe(stack, Joins::Nothing).place.clone()));
         let Some(queue) = self.queue(&waited.stack, if waited.is_for_pool { Joins::QueuedJob } else { Joins::Nothing })
@@ -139,6 +143,9 @@ impl Waits {
         }
         let is_pool_full =
             snapshot.parked.iter().flat_map(|parked| &parked.awaits).any(|at| at.joins == Joins::QueuedJob);
+        let all = snapshot.parked.iter().flat_map(|parked| &parked.awaits);
+        let mut for_work: Vec<ParkedAt> = all.map(|at| self.describer.describe(&at.stack, at.joins).clone()).collect();
+        for_work.retain(|at| at.is_for_work);
         let mut counts: HashMap<Place, u64> = HashMap::default();
         for parked in &snapshot.parked {
             let mut places = BTreeSet::new();
@@ -147,14 +154,18 @@ impl Waits {
             let has_no_certain = live.iter().all(|live| !live.is_certain);
             for live in live {
                 let at = live.at;
-                let ParkedAt { place, parent, .. } = self.describer.describe(&at.stack, at.joins).clone();
+                let described = self.describer.describe(&at.stack, at.joins);
+                let is_idle = for_work.iter().any(|other| described.shares_receiver_with(other));
+                let (place, parent) = (described.place.clone(), described.parent);
                 if hides_awaits(parent, &snapshot) && self.hidden.len() < MAX_PLACES {
                     self.hidden.insert(place.clone());
                 }
                 if is_pool_full && at.joins == Joins::Job {
                     self.job_awaits.add(place.clone(), parked.count);
                 }
-                if !live.is_certain && at.joins != Joins::QueuedJob {
+                if is_idle {
+                    // It is a wait for work, and no queue.
+                } else if !live.is_certain && at.joins != Joins::QueuedJob {
                     self.add_uncertain(&at.stack, at.longest_ns);
                 } else if let Some(queue) = self.queue(&at.stack, at.joins) {
                     queue.longest_ns = queue.longest_ns.max(at.longest_ns);
@@ -190,6 +201,11 @@ impl Waits {
 
     fn latest(&self) -> impl Iterator<Item = &Snapshot> {
         self.processes.values().map(|process| &process.latest)
+    }
+
+    /// Starts afresh, but for what each line's waits have been like.
+    pub fn with_history(&self) -> Waits {
+        Waits { profile: self.profile.clone(), ..Waits::new(&self.own) }
     }
 
     /// Whether every wait was counted, which older releases did not do.

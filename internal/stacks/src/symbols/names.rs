@@ -40,7 +40,7 @@ pub fn function(symbol: &str) -> String {
     for (index, c) in symbol.char_indices() {
         let was_hidden = hidden > 0;
         if c == '<' {
-            let arguments = (previous.is_alphanumeric() || previous == '_' || previous == ':')
+            let arguments = (previous.is_alphanumeric() || ['_', ':', '}'].contains(&previous))
                 && !symbol[index..].starts_with("<impl ");
             brackets.push(arguments);
             hidden += usize::from(arguments);

@@ -62,7 +62,8 @@ fn is_stopped(program: Pid) -> bool {
     process::waitid(WaitId::Pid(program), options).is_ok_and(|status| status.is_some())
 }
 
-pub(super) fn run(command: &mut Command) -> Result<ChildEnd> {
+/// `before_interrupt` is called before a SIGINT is passed on.
+pub(super) fn run(command: &mut Command, before_interrupt: impl Fn()) -> Result<ChildEnd> {
     // A signal that we were told to ignore, as by `nohup`, must stay ignored in the program.
     let ignored = own_status("SigIgn:").and_then(|mask| u64::from_str_radix(&mask, 16).ok()).unwrap_or(0);
     let caught = PASSED_ON.into_iter().filter(|signal| ignored >> (signal - 1) & 1 == 0).chain([SIGCHLD]);
@@ -97,6 +98,9 @@ pub(super) fn run(command: &mut Command) -> Result<ChildEnd> {
             // The kernel sends a terminal's signals to the program as well, but a hangup only to the session's leader.
             let is_only_ours = signal.si_code <= 0 || (signal.si_signo == SIGHUP && leads_session);
             if is_only_ours && let Some(signal) = Signal::from_named_raw(signal.si_signo) {
+                if signal == Signal::INT {
+                    before_interrupt();
+                }
                 let _ = process::kill_process(child, signal);
             }
         }

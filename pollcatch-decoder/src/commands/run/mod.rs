@@ -1,6 +1,7 @@
 //! `run`: records a program that was built without us, and reports on it when it ends.
 
 mod child;
+mod dumper;
 mod library;
 mod program;
 
@@ -10,7 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use asprof_jfr::Reader;
 use pollcatch_analysis::text::{DEFAULT_THRESHOLD, check_threshold, parse_duration};
 use pollcatch_format::ProcessV1;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -37,6 +38,9 @@ pub struct Arguments {
     /// Name a stripped program's frames from this binary, debug file or folder of them; may be repeated
     #[arg(long, value_name = "PATH")]
     debug: Vec<PathBuf>,
+    /// Record a program even if neither its Tokio's version nor its symbols vouch for the layout of its tasks
+    #[arg(long)]
+    any_tokio: bool,
     /// Run nothing: write the library to this folder, and print the environment that systemd or a container should set
     #[arg(long, value_name = "FOLDER", conflicts_with_all = ["command", "max", "max_wait"])]
     setup: Option<PathBuf>,
@@ -88,6 +92,25 @@ fn recordings(live: &Path, start: SystemTime) -> Vec<(PathBuf, u32)> {
     paths.into_iter().filter_map(|path| process(&path).map(|process_id| (path, process_id))).collect()
 }
 
+/// The file that each process is writing, of those that our library records and that are still running.
+fn live_files(roster: &Path, live: &Path, start: SystemTime) -> BTreeMap<u32, PathBuf> {
+    let is_running = |process: &Enrolled| {
+        process.what == "recorded" && Path::new(&format!("/proc/{}/exe", process.process_id)).exists()
+    };
+    let running: Vec<u32> =
+        read_roster(roster).into_iter().filter(is_running).map(|process| process.process_id).collect();
+    if running.is_empty() {
+        return BTreeMap::new();
+    }
+    let mut files = recordings(live, start);
+    files.sort_by_cached_key(|(path, _)| path.metadata().and_then(|file| file.modified()).ok());
+    files
+        .into_iter()
+        .filter(|(_, process_id)| running.contains(process_id))
+        .map(|(path, process_id)| (process_id, path))
+        .collect()
+}
+
 /// The arguments of another command, as if they had been typed.
 fn typed<T: clap::Args>(words: Vec<OsString>) -> Result<T> {
     let command = T::augment_args(clap::Command::new("run").no_binary_name(true));
@@ -103,7 +126,12 @@ impl Arguments {
         let threshold = self.threshold.or(self.max.filter(|&max| max < DEFAULT_THRESHOLD));
         let threshold = threshold.map(check_threshold).transpose().map_err(anyhow::Error::msg)?;
         let threshold = threshold.map(|length| ("POLLCATCH_THRESHOLD", format!("{}ns", length.as_nanos()).into()));
-        Ok([("LD_PRELOAD", library.into()), ("POLLCATCH_FILE", file.into())].into_iter().chain(threshold).collect())
+        let any_tokio = self.any_tokio.then(|| ("POLLCATCH_ANY_TOKIO", "on".into()));
+        Ok([("LD_PRELOAD", library.into()), ("POLLCATCH_FILE", file.into())]
+            .into_iter()
+            .chain(threshold)
+            .chain(any_tokio)
+            .collect())
     }
 
     /// Reports on the recordings, or checks them.
@@ -130,7 +158,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
     output::leave_stdout_alone();
-    program::check(&arguments.command[0])?;
+    program::check(&arguments.command[0], arguments.any_tokio)?;
     ensure!(!live.is_dir(), "{} is a folder; name a file in it, with -o", live.display());
     tempfile::tempfile_in(live.with_file_name("."))
         .with_context(|| format!("cannot record to {}; choose another file with -o", live.display()))?;
@@ -150,7 +178,14 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         others.flat_map(|others| std::env::split_paths(&others).collect::<Vec<_>>()).filter(|path| !is_ours(path));
     command.env("LD_PRELOAD", std::env::join_paths(others.chain([library]))?);
     let start = SystemTime::now();
-    let ended = child::run(&mut command)?;
+    let (its_roster, its_live, debug) = (roster.clone(), live.clone(), arguments.debug.clone());
+    std::thread::spawn(move || dumper::watch(|| live_files(&its_roster, &its_live, start), &debug));
+    let before_interrupt = || {
+        for (process_id, file) in live_files(&roster, &live, start) {
+            dumper::dump_into(&file, process_id, &arguments.debug);
+        }
+    };
+    let ended = child::run(&mut command, before_interrupt)?;
 
     let enrolled = read_roster(&roster);
     drop(scratch);
@@ -202,6 +237,12 @@ fn conclude(
     let shown = if files.len() == 1 { files[0].display().to_string() } else { format!("{} files", files.len()) };
     output::say("note", &format!("recorded to {shown}"));
     let verdict = arguments.judge(files)?;
+    if arguments.is_gate() && enrolled.iter().any(|process| process.what == "recorded") {
+        output::say(
+            "note",
+            "only spawned tasks were checked. The bodies of tests and of `main` were not: use `#[pollcatch::test]` or `#[pollcatch::main]`",
+        );
+    }
     ensure!(
         verdict != ExitCode::SUCCESS || problems.is_empty() || !arguments.is_gate(),
         "some processes were not recorded"

@@ -22,7 +22,7 @@ fn resolve(name: &OsStr) -> Result<PathBuf> {
 }
 
 /// A script, or a file that only the kernel may read, is left for the processes themselves to judge.
-pub(super) fn check(name: &OsStr) -> Result<()> {
+pub(super) fn check(name: &OsStr, any_tokio: bool) -> Result<()> {
     let path = resolve(name)?;
     let name = name.display();
     let file = path.metadata().with_context(|| format!("cannot run {name}"))?;
@@ -51,10 +51,12 @@ pub(super) fn check(name: &OsStr) -> Result<()> {
         Some(loader) if String::from_utf8_lossy(loader).contains("musl") != cfg!(target_env = "musl") => {
             bail!("{name} uses another C library than this decoder. Build it for a *-linux-gnu target")
         }
-        Some(_) if !linked::has_tokio(&bytes) || linked::has_pollcatch(&bytes) => Ok(()),
+        Some(_) if any_tokio || !linked::has_tokio(&bytes) || linked::has_pollcatch(&bytes) => Ok(()),
+        // The library then checks the order of each vtable by its symbols.
+        Some(_) if linked::has_task_symbols(&bytes) && linked::may_be_newer(&linked::tokio_versions(&bytes)) => Ok(()),
         // rustup has a Tokio, and only hands over to the real Cargo.
         Some(_) if path.file_name().is_some_and(|name| name == "cargo") => Ok(()),
         Some(_) => linked::check_versions(&linked::tokio_versions(&bytes))
-            .or_else(|reason| bail!("{name} cannot be recorded, because {reason}. {INSTEAD}, or with a tested Tokio")),
+            .or_else(|reason| bail!("{name} cannot be recorded, because {reason}. {INSTEAD}, or with a tested Tokio, or keep its symbols, or pass --any-tokio")),
     }
 }

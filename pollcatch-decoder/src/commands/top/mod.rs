@@ -1,12 +1,11 @@
 //! `top`: follows a recording in the terminal.
 
-mod follow;
 mod rows;
 mod screen;
 
+use super::follow::Follower;
 use crate::output;
 use anyhow::{Context, Result};
-use follow::Follower;
 use pollcatch_analysis::text::printable;
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event;

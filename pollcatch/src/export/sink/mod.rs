@@ -3,6 +3,7 @@
 mod counting;
 pub(crate) mod files;
 mod journal;
+mod keys;
 pub(crate) mod live;
 #[cfg(feature = "metrics")]
 mod metrics;

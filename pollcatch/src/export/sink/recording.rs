@@ -4,6 +4,7 @@
 use super::Sink;
 use super::files::Files;
 use super::journal::Journal;
+use super::keys::EventKeys;
 use super::live::Delivery;
 use crate::clock::{self, Rate, Ticks};
 use crate::export::live_waits::LiveWaits;
@@ -16,11 +17,11 @@ use crate::state::threads;
 use crate::state::{Flag, HAS_OFFICIAL_HOOKS, Run, SharedCounters, SyncRequest};
 use crate::warn::warn;
 use crate::{labels, os};
-use asprof::{Config, Error, ErrorKind, EventKey, Profiler, Recorder};
+use asprof::{Config, Error, ErrorKind, Profiler, Recorder};
 use pollcatch_analysis::Verdict;
 use pollcatch_analysis::causes::CauseKey;
 use pollcatch_format::{
-    AwaitsV2, CoverageV3, JournalV1, LoggedKind, Names, NamesWriter, Poll, PollCounts, PollV4, ProcessV1, Seen,
+    AwaitsV2, CoverageV3, DumpV1, JournalV1, LoggedKind, NamesWriter, Poll, PollCounts, PollV4, ProcessV1, Seen,
     Snapshot, Source,
 };
 use std::collections::{BTreeSet, HashMap, HashSet};
@@ -126,7 +127,7 @@ pub(crate) struct RecordingWriter {
     config: Config,
     recorder: Recorder,
     /// Of polls, names, coverage, the process, what was seen, awaits, and the journal.
-    keys: [EventKey; 7],
+    keys: EventKeys,
     journal: Journal,
     /// The last draft on each thread whose poll has not ended, with its start. Each flush empties the journal of them.
     drafts: HashMap<u64, (i64, Vec<u8>)>,
@@ -170,10 +171,7 @@ impl RecordingWriter {
         config: Config,
         process: ProcessV1,
     ) -> Result<RecordingWriter, Error> {
-        let [poll, names, coverage, of_process, seen, awaits, journal] =
-            [PollV4::NAME, Names::NAME, CoverageV3::NAME, ProcessV1::NAME, Seen::NAME, AwaitsV2::NAME, JournalV1::NAME]
-                .map(|name| profiler.register_event(name));
-        let (keys, now) = ([poll?, names?, coverage?, of_process?, seen?, awaits?, journal?], Instant::now());
+        let (keys, now) = (EventKeys::register(profiler)?, Instant::now());
         let mut writer = RecordingWriter {
             recorder: profiler.start_recorder(&config)?,
             lead_ns: if SETTINGS.is_catching() { Rate::get().nanos(clock::now() - run.started) } else { 0 },
@@ -331,7 +329,7 @@ impl RecordingWriter {
         let interval = clock::interval(poll.period.start, poll.period.end);
         let record = PollV4::encode(&poll.poll, self.sequence, &interval, &mut self.names);
         self.sequence += 1;
-        let _ = self.keys[0].emit(&record);
+        let _ = self.keys.poll.emit(&record);
         self.emit_names();
         if !self.journal.log(LoggedKind::Poll, poll.poll.start_unix_ns, &record) {
             self.flush_within(FLUSH_GAP);
@@ -381,7 +379,7 @@ impl RecordingWriter {
         let payloads = AwaitsV2::encode(snapshot, &mut self.names);
         self.emit_names();
         for payload in payloads {
-            let _ = self.keys[5].emit(&payload);
+            let _ = self.keys.awaits.emit(&payload);
             if !self.journal.log(LoggedKind::AwaitsV2, snapshot.unix_ns, &payload) && self.journal.is_open() {
                 self.flush_within(FLUSH_GAP);
             }
@@ -392,7 +390,7 @@ impl RecordingWriter {
     fn emit_names(&mut self) -> bool {
         let known = self.fresh_names.len();
         for names in self.names.take(self.run.id) {
-            let _ = self.keys[1].emit(&names);
+            let _ = self.keys.names.emit(&names);
             self.journal.log(LoggedKind::Names, os::unix_ns(), &names);
             self.fresh_names.push(names);
         }
@@ -404,13 +402,18 @@ impl RecordingWriter {
         self.journal.close(false);
         self.is_new_file = true;
         self.drafts.clear();
+        if crate::patch::is_preloaded() {
+            for _ in 0..DumpV1::PAGES {
+                let _ = self.keys.dump.emit(&DumpV1::encode(None));
+            }
+        }
         for page in 0..JournalV1::PAGES {
-            let _ = self.keys[6].emit(&JournalV1::blank(self.run.id, page));
+            let _ = self.keys.journal.emit(&JournalV1::blank(self.run.id, page));
         }
         self.names.forget();
         self.fresh_names.clear();
         self.seen.clear();
-        let _ = self.keys[3].emit(&self.process.encode());
+        let _ = self.keys.process.emit(&self.process.encode());
         let (kept, all) = std::mem::take(&mut self.unflushed);
         let lost = all - kept.len() as u64;
         self.counters.lock().lost += lost;
@@ -427,7 +430,7 @@ impl RecordingWriter {
 
     fn emit_coverage(&mut self, is_last: bool) -> Totals {
         for names in std::mem::take(&mut self.fresh_names).iter() {
-            let _ = self.keys[1].emit(names);
+            let _ = self.keys.names.emit(names);
         }
         let ((labels, has_more), pollers) = (labels::all(), slots::pollers(true));
         let more =
@@ -438,10 +441,10 @@ impl RecordingWriter {
             labels.filter(|label| !label.is_empty()).map(|label| Seen::Label(label.into())).chain(threads).chain(more);
         let new: Vec<Seen> = all.filter(|seen| self.seen.insert(seen.clone())).collect();
         for seen in Seen::encode(&new).iter() {
-            let _ = self.keys[4].emit(seen);
+            let _ = self.keys.seen.emit(seen);
         }
         let (coverage, totals) = self.coverage(&pollers, is_last);
-        let _ = self.keys[2].emit(&coverage.encode());
+        let _ = self.keys.coverage.emit(&coverage.encode());
         totals
     }
 

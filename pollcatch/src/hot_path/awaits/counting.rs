@@ -12,6 +12,9 @@ use pollcatch_format::WaitEnd;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
+/// Of the short waits at one site, one is sampled in this many thresholds' time.
+const SHORT_SAMPLE_THRESHOLDS: u64 = 100;
+
 /// What is being done to a waker.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum WakerEnd {
@@ -145,20 +148,18 @@ impl WakerCall {
     #[inline(always)]
     fn tell_watchdog(&self, site: Site, period: Range<Ticks>, is_certain: bool, row: Option<&Row>) {
         let length = period.end - period.start;
-        if !SETTINGS.is_worth_counting(length) {
-            return;
-        }
-        if !site.is_idle() {
+        if !site.is_idle() && SETTINGS.is_worth_counting(length) {
             let wait = self.describe(site, period, is_certain);
             return self.current.map_or(&SHARED_EVENTS, |current| &current.slot.events).push(Event::Wait(wait));
         }
-        // Of an idle wait that another task ends, one in each threshold's time shows what that task was doing.
+        // Of the idle waits that another task ends, a few show which task that is, and what it was doing.
         let threshold = SETTINGS.threshold.get();
+        let gap = if length >= threshold { threshold } else { threshold * SHORT_SAMPLE_THRESHOLDS };
         if let Some((row, waker)) = row.zip(self.current)
             && self.end != WakerEnd::Drop
             && !self.is_own
-            && length >= threshold
-            && period.end - row.sampled_at.get() >= threshold
+            && site.is_idle()
+            && period.end - row.sampled_at.get() >= gap
         {
             row.sampled_at.set(period.end);
             waker.slot.events.push_if_roomy(Event::Wait(self.describe(site, period, is_certain)));

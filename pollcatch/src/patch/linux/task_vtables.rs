@@ -1,10 +1,12 @@
 //! Finds every task vtable of the program, and puts our hooks in them.
 
-use super::vtables::{PATCHED_OBJECT, replace, scan};
+use super::vtables::{PATCHED_OBJECT, open, replace, scan};
 use super::{copies, task_hooks};
+use crate::environment;
 use asprof_sys::objects::{self, Object};
-use pollcatch_tokio_abi::layout::{POLL, VTABLE_LEN, is_task_vtable};
+use pollcatch_tokio_abi::layout::{self, FUNCTIONS, POLL, SHUTDOWN, TRY_READ_OUTPUT, VTABLE_LEN, is_task_vtable};
 use pollcatch_tokio_abi::linked;
+use std::collections::HashMap;
 use std::ffi::c_void;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -68,7 +70,7 @@ pub(in crate::patch) fn patch_task_vtables() -> Result<(), String> {
     if !task_hooks::is_preloaded() {
         return by_probe();
     }
-    by_version()
+    by_inspection()
 }
 
 /// For the Tokio that we were built with, whose layout can be checked.
@@ -87,15 +89,45 @@ fn by_probe() -> Result<(), String> {
     thread.join().unwrap_or_else(|_| Err("the check of Tokio's layout panicked".into()))
 }
 
-/// For a program whose Tokio we cannot spawn on. Its version has to vouch for its layout.
-fn by_version() -> Result<(), String> {
+/// Whether the program's symbols show one of these vtables to be in order, and none to be out of order.
+///
+/// # Safety
+///
+/// Each must be the address of a task vtable's worth of readable words.
+unsafe fn is_order_proved(vtables: &[u64], program: &Object) -> bool {
+    let Some(image) = open(program) else { return false };
+    let functions = image.find_functions(&["3raw"], layout::index_of);
+    let indexes: HashMap<u64, usize> =
+        functions.iter().map(|(range, index)| (program.bias + range.start, *index)).collect();
+    let mut is_proved = false;
+    for &vtable in vtables {
+        // SAFETY: the caller's promise.
+        let words = unsafe { (vtable as *const [u64; FUNCTIONS]).read_volatile() };
+        let named = words.map(|word| indexes.get(&word).copied());
+        if named.iter().enumerate().any(|(index, named)| named.is_some_and(|named| named != index)) {
+            return false;
+        }
+        is_proved |= [POLL, TRY_READ_OUTPUT, SHUTDOWN].iter().all(|&index| named[index].is_some());
+    }
+    is_proved
+}
+
+/// For a program whose Tokio we cannot spawn on. Its version, its symbols or the user have to vouch for its layout.
+fn by_inspection() -> Result<(), String> {
     let Some(program) = objects::program().filter(|_| copies::program_has(linked::has_tokio)) else { return Ok(()) };
-    linked::check_versions(&copies::versions(&program))?;
     // SAFETY: the program is never unloaded.
     let vtables = unsafe { find(&program) };
+    let versions = copies::versions(&program);
+    if let Err(reason) = linked::check_versions(&versions) {
+        // SAFETY: `find` gave the vtables.
+        let is_proved = linked::may_be_newer(&versions) && unsafe { is_order_proved(&vtables, &program) };
+        if !is_proved && !environment::switch("POLLCATCH_ANY_TOKIO", false) {
+            return Err(reason);
+        }
+    }
     if vtables.is_empty() {
         return Err("no task vtable has the shape that we know".into());
     }
-    // SAFETY: they are in the program, and have the shape that each tested version has with its fields in order.
+    // SAFETY: they are in the program, have the shape of task vtables, and their order has just been vouched for.
     unsafe { patch(&vtables, false, || Ok(())) }
 }

@@ -1,7 +1,12 @@
 //! Searches an object's constants for vtables, and writes to them.
 
+use crate::capture;
 use asprof_sys::objects::{Object, Writable};
+use pollcatch_stacks::symbols::{Access, Image};
+use std::ffi::OsStr;
 use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
@@ -78,4 +83,17 @@ pub(super) unsafe fn replace(words: &[(u64, u64)]) -> Result<Vec<(u64, u64)>, St
             |&(address, value): &(u64, u64)| (address, AtomicU64::from_ptr(address as *mut u64).swap(value, SeqCst));
         Ok(words.iter().map(swap).collect())
     }
+}
+
+/// The object's file, unless it has been replaced by another build's.
+pub(super) fn open(object: &Object) -> Option<Image> {
+    let image = if object.is_program {
+        Image::open(Path::new("/proc/self/exe"), Access::InPlace)
+    } else {
+        Image::open(Path::new(OsStr::from_bytes(object.path.to_bytes())), Access::Copied)
+    };
+    let build_id = capture::describe(object).build_id;
+    // Without a build id, only the kernel's own link can vouch for the file. With `ld.so PROGRAM`, that leads to the loader.
+    let is_vouched = |image: &Image| *image.build_id == *build_id && (object.is_program || !build_id.is_empty());
+    image.ok().filter(is_vouched)
 }

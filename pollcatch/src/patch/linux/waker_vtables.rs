@@ -1,19 +1,16 @@
 //! Finds the waker vtables, and puts our hooks in them.
 
 use super::task_vtables::WAKER_VTABLE;
-use super::vtables::{PATCHED_OBJECT, replace, scan};
+use super::vtables::{PATCHED_OBJECT, open, replace, scan};
 use super::waker_hooks::{self, MAX_PATCHED, PATCHED, Patched, Wakee, WakerVtable};
 use super::waker_order::is_in_order;
 use crate::hot_path::sites::CLONERS;
 use crate::sync::lock;
 use crate::{capture, os};
 use asprof_sys::objects::{self, Object};
-use pollcatch_stacks::symbols::{Access, Image};
+use pollcatch_stacks::symbols::Image;
 use pollcatch_tokio_abi::{layout, names};
 use std::collections::HashMap;
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{RawWakerVTable, Waker};
@@ -72,19 +69,6 @@ unsafe fn patch(vtables: &[u64], wakee: Wakee, limit: usize) -> Result<bool, Str
         unsafe { replace(&writes) }?;
     }
     Ok(has_room)
-}
-
-/// The object's file, unless it has been replaced by another build's.
-fn open(object: &Object) -> Option<Image> {
-    let image = if object.is_program {
-        Image::open(Path::new("/proc/self/exe"), Access::InPlace)
-    } else {
-        Image::open(Path::new(OsStr::from_bytes(object.path.to_bytes())), Access::Copied)
-    };
-    let build_id = capture::describe(object).build_id;
-    // Without a build id, only the kernel's own link can vouch for the file. With `ld.so PROGRAM`, that leads to the loader.
-    let is_vouched = |image: &Image| *image.build_id == *build_id && (object.is_program || !build_id.is_empty());
-    image.ok().filter(is_vouched)
 }
 
 /// The tasks' waker vtable, in a program where we have no task of our own to ask. `None` unless just one of these fits.

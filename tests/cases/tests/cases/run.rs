@@ -198,6 +198,30 @@ fn max_is_a_gate_and_the_programs_failure_outranks_it() {
     run_script("--max 1h", "$0 frozen; exit 9").ran.says(9, &["ok"]);
 }
 
+/// Changes the first digit of Tokio's minor version, wherever the program says it.
+fn claim_tokio(program: &mut [u8], digit: u8) {
+    for at in 0..program.len() - 9 {
+        if program[at..].starts_with(b"tokio-1.") {
+            program[at + 8] = digit;
+        }
+    }
+}
+
+#[test]
+fn a_newer_tokio_is_recorded_if_its_symbols_or_the_user_vouch_for_it() {
+    let (dir, mut bytes) = (tempfile::tempdir().unwrap(), std::fs::read(env!("CARGO_BIN_EXE_plain")).unwrap());
+    let app = dir.path().join("app");
+    claim_tokio(&mut bytes, b'9');
+    std::fs::write(&app, bytes).unwrap();
+    std::fs::set_permissions(&app, PermissionsExt::from_mode(0o755)).unwrap();
+    let is_recorded = |scene: Scene| assert_eq!(scene.report()["coverage"]["workers_watched"], 2);
+
+    is_recorded(record_with(command("").arg(&app).arg("frozen")));
+    assert!(Command::new("strip").arg(&app).status().unwrap().success());
+    record_with(command("").arg(&app).arg("frozen")).ran.says(1, &["not among the tested versions", "--any-tokio"]);
+    is_recorded(record_with(command("--any-tokio").arg(&app).arg("frozen")));
+}
+
 #[test]
 fn what_cannot_be_recorded_is_refused_before_it_runs() {
     let (dir, bytes) = (tempfile::tempdir().unwrap(), std::fs::read(env!("CARGO_BIN_EXE_plain")).unwrap());
@@ -216,12 +240,7 @@ fn what_cannot_be_recorded_is_refused_before_it_runs() {
         }
     };
     refused(&without_loader, 0o755, "statically linked");
-    let newer = |bytes: &mut [u8]| {
-        for at in 0..bytes.len() - 9 {
-            let _ = bytes[at..].starts_with(b"tokio-1.").then(|| bytes[at + 8] = b'9');
-        }
-    };
-    refused(&newer, 0o755, "not among the tested versions");
+    refused(&|bytes| claim_tokio(bytes, b'1'), 0o755, "not among the tested versions");
     record_with(command("").arg("no-such-program")).ran.says(1, &["no program named"]);
 }
 

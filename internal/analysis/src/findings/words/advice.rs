@@ -13,6 +13,9 @@ pub(super) fn advice(cause: &Cause) -> &'static str {
     let called = cause.stack.iter().flat_map(|(stack, index)| &stack[..index.map_or(stack.len(), |index| index + 1)]);
     let called: Vec<String> = called.map(|frame| pollcatch_stacks::symbols::function(&frame.symbol)).collect();
     let passes = |name: &str| called.iter().any(|function| function.contains(name));
+    if cause.unfinished > 0 && passes("block_in_place") {
+        return "This `block_in_place` never returned. Nothing else in its task runs meanwhile, so await the future in its place.";
+    }
     if cause.keeps_waiting.is_some() {
         return "Do this work outside the lock: take what it needs, drop the guard, and lock again to store the result.";
     }

@@ -18,6 +18,10 @@ use super::finding::Finding;
 impl Finding<'_> {
     pub fn wording(&self, setting: &Setting<'_>) -> Wording {
         match self {
+            Finding::Proven(proven) => {
+                let (headline, details) = (proven.text[0].clone(), proven.text[1..].into());
+                Wording { headline, details, cost: proven.text.clone(), ..Wording::default() }
+            }
             Finding::LongPolls(cause) => of_cause(cause, setting),
             Finding::Waits(evidence) => of_waits(evidence),
             Finding::SlowAwait(slow) => awaits::of_slow_await(slow),

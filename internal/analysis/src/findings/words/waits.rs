@@ -8,6 +8,9 @@ fn headline(found: &WaitEvidence) -> String {
     let (what, place, count, longest) = (found.at.what, &found.at.place, found.count, Nanos(found.max_ns));
     match found.trouble {
         _ if found.is_over_limit => format!("a task waited {longest} for {what} at {place}"),
+        Trouble::Stuck if found.only_cancelled => {
+            format!("for {longest}, all {count} waits for {what} at {place} have been cancelled, and none was woken")
+        }
         Trouble::Stuck if count == 1 => format!("1 task has waited {longest} for {what} at {place}, and still does"),
         Trouble::Stuck => format!("{count} tasks have waited up to {longest} for {what} at {place}, and still do"),
         Trouble::Queue => format!("{} for {what} at {place}", counted(count, "wait")),
@@ -27,6 +30,8 @@ fn of_involved(Involved { relation, place }: &Involved, found: &WaitEvidence) ->
     match *relation {
         Relation::LikelyHolder => format!("likely held by a task that now waits at {place}"),
         Relation::SameTask => format!("it went to the same task, for the await in {place}"),
+        Relation::TookBefore => format!("they seem to hold one already, which they took at {place}"),
+        Relation::Behind { tasks } => format!("behind them: {} at {place}", counted(tasks, "task")),
         Relation::HeldOver => format!("meanwhile {} awaited at {place}", holder(found)),
         Relation::Releaser if found.at.kind == AwaitKind::Room => format!("read by {place}"),
         Relation::Releaser => format!("released by {place}"),
@@ -46,6 +51,12 @@ fn advice(found: &WaitEvidence) -> &'static str {
         }
         (Trouble::Pool, _) => {
             "Let fewer of those jobs run at once, with a `Semaphore` around `spawn_blocking`, or make them shorter."
+        }
+        (Trouble::Stuck, _) if found.usual_ns.is_some() => {
+            "Give this await a timeout, and find out why its answer does not come."
+        }
+        (Trouble::Stuck, _) if has(Relation::TookBefore) => {
+            "Tasks that hold one wait for a second, so the pool never refills. Pass the first one down to this line."
         }
         (Trouble::Stuck, AwaitKind::Lock) if has(Relation::SameTask) => {
             "The task itself has the lock, in a guard or in a future that it no longer polls. Drop that before it waits again, or spawn that future."
@@ -81,6 +92,10 @@ pub fn of_waits(found: &WaitEvidence) -> Wording {
         details.push(format!("waited {} in all; {}", Nanos(found.lengths.total), spread(&found.lengths)));
         cost.push(format!("They took {} in all, and up to {}.", Nanos(found.total_ns), Nanos(found.max_ns)));
     }
+    if let Some(usual_ns) = found.usual_ns {
+        details.push(format!("the waits that have ended there took up to {}", Nanos(usual_ns)));
+        cost.push(format!("The waits that have ended there took up to {}.", Nanos(usual_ns)));
+    }
     if let Some(growth) = found.growth {
         details.push(format!(
             "there were {} {} earlier; they wait for {}",
@@ -98,6 +113,8 @@ pub fn of_waits(found: &WaitEvidence) -> Wording {
     let place_of = |relation: Relation| Some(&found.involved.iter().find(|other| other.relation == relation)?.place);
     if let Some(place) = place_of(Relation::HeldOver) {
         cost.push(format!("Meanwhile {} awaited at {place}.", holder(found)));
+    } else if let Some(place) = place_of(Relation::TookBefore) {
+        cost.push(format!("They seem to hold one already, which they took at {place}."));
     } else if let Some(place) = place_of(Relation::LikelyHolder) {
         cost.push(format!("It is likely held by a task that now waits at {place}."));
     }

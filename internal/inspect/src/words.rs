@@ -1,10 +1,12 @@
 //! A dump in English, with equal tasks grouped and counted.
 
+use crate::dump::{Dump, ThreadStack};
+use crate::model::{Detail, Hold, OpenAwait, TaskInfo, TaskState};
+use crate::proofs::{Hang, Link, Proof};
 use foldhash::HashMap;
 use pollcatch_analysis::frames;
 use pollcatch_analysis::text::{Nanos, counted};
 use pollcatch_analysis::waits::AwaitKind;
-use pollcatch_inspect::{Detail, Dump, Hang, Hold, Link, OpenAwait, Proof, TaskInfo, TaskState, ThreadStack};
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -14,6 +16,7 @@ const MAX_NAMED: usize = 8;
 const MAX_GROUPS: usize = 200;
 
 /// Each block is a headline, then the lines under it.
+#[derive(Debug)]
 pub struct DumpText {
     pub notes: Vec<String>,
     pub findings: Vec<Vec<String>>,
@@ -134,7 +137,8 @@ fn headline(proof: &Proof) -> String {
     }
 }
 
-pub(super) fn of_proof(proof: &Proof, dump: &Dump) -> Vec<String> {
+/// A headline, then the lines under it.
+pub fn of_proof(proof: &Proof, dump: &Dump) -> Vec<String> {
     let mut lines = vec![headline(proof)];
     for link in proof.at_fault.iter().take(MAX_NAMED) {
         let task = &dump.tasks[link.task];
@@ -255,7 +259,7 @@ fn thread_groups(dump: &Dump, own: &[String]) -> Vec<Vec<String>> {
 }
 
 impl DumpText {
-    pub(super) fn new(dump: &Dump, own: &[String]) -> DumpText {
+    pub fn new(dump: &Dump, own: &[String]) -> DumpText {
         let (tasks, threads) = (counted(dump.tasks.len() as u64, "task"), counted(dump.threads.len() as u64, "thread"));
         let verdict = if dump.tasks.is_empty() {
             " No Tokio task was found in its memory."

@@ -1,10 +1,9 @@
 //! A dump as JSON. Its tasks are turned into that one at a time, since there may be a million.
 
-use super::words::{self, DumpText};
 use crate::model::waits::PlaceJson;
 use crate::output;
-use pollcatch_analysis::waits::Place;
-use pollcatch_inspect::{Detail, Dump, Hold, Link, OpenAwait, Proof, TaskInfo};
+use pollcatch_inspect::words;
+use pollcatch_inspect::{Detail, Dump, Hold, Link, OpenAwait, Proof};
 use serde::{Serialize, Serializer};
 use std::collections::BTreeSet;
 
@@ -95,17 +94,6 @@ struct LinkJson {
     task: Option<u64>,
 }
 
-impl LinkJson {
-    /// For a future that is not polled, the place is that of the function which keeps it.
-    fn new(link: &Link, tasks: &[TaskInfo]) -> LinkJson {
-        let task = &tasks[link.task];
-        let site = link.wait.map(|wait| &task.awaits[wait].site);
-        let place = site.map(|site| site.unpolled_in.as_ref().map_or(&site.place, |(_, place)| place));
-        let function = Place { function: task.function.to_string(), ..Place::default() };
-        LinkJson { place: place.unwrap_or(&function).into(), task: task.id }
-    }
-}
-
 #[derive(Serialize)]
 struct ProofJson {
     finding: &'static str,
@@ -124,7 +112,12 @@ struct ThreadJson<'a> {
 }
 
 fn each_proof<S: Serializer>(dump: &&Dump, serializer: S) -> Result<S::Ok, S::Error> {
-    let links = |links: &[Link]| links.iter().map(|link| LinkJson::new(link, &dump.tasks)).collect();
+    let links = |links: &[Link]| {
+        links
+            .iter()
+            .map(|link| LinkJson { place: (&link.place(&dump.tasks)).into(), task: dump.tasks[link.task].id })
+            .collect()
+    };
     let proof = |proof: &Proof| ProofJson {
         finding: proof.hang.key(),
         places: links(&proof.at_fault),
@@ -143,29 +136,16 @@ pub struct DumpJson<'a> {
     tasks: &'a Dump,
     threads: Vec<ThreadJson<'a>>,
     notes: &'a BTreeSet<String>,
-    #[serde(skip)]
-    own: &'a [String],
 }
 
 impl<'a> DumpJson<'a> {
-    pub fn new(dump: &'a Dump, own: &'a [String]) -> DumpJson<'a> {
+    pub fn new(dump: &'a Dump) -> DumpJson<'a> {
         let threads = dump.threads.iter().map(|thread| ThreadJson {
             thread_id: thread.id,
             thread_name: &thread.name,
             frames: output::frames(&thread.stack),
             lines: output::lines(&thread.stack),
         });
-        DumpJson {
-            program: &dump.program,
-            findings: dump,
-            tasks: dump,
-            threads: threads.collect(),
-            notes: &dump.notes,
-            own,
-        }
-    }
-
-    pub fn text(&self) -> DumpText {
-        DumpText::new(self.tasks, self.own)
+        DumpJson { program: &dump.program, findings: dump, tasks: dump, threads: threads.collect(), notes: &dump.notes }
     }
 }
