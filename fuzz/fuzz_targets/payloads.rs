@@ -5,17 +5,17 @@ use pollcatch_analysis::findings::Observed;
 use pollcatch_analysis::waits::Waits;
 use pollcatch_analysis::{PollExt, frames, text};
 use pollcatch_format::{
-    AwaitsV2, CoverageV3, EndedPoll, FuturePollV1, FutureV1, JournalV1, Logged, Names, PollV1, PollV2, PollV4,
+    AwaitsV2, CoverageV3, DumpV1, EndedPoll, FuturePollV1, FutureV1, JournalV1, Logged, Names, PollV1, PollV2, PollV4,
     ProcessV1, Seen,
 };
 use pollcatch_read::SideFile;
-use pollcatch_stacks::{Frame, Stack, symbols};
+use pollcatch_stacks::{Frame, Stack};
 use std::sync::Arc;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     PollV1::decode(bytes).inspect(|poll| assert_eq!(poll.encode(), bytes));
     let _ = [CoverageV3::NAME, CoverageV3::NAME_V2, CoverageV3::NAME_V1].map(|name| CoverageV3::decode(name, bytes));
-    let _ = (ProcessV1::decode(bytes), Seen::decode(bytes));
+    let _ = (ProcessV1::decode(bytes), Seen::decode(bytes), DumpV1::decode(bytes));
     let _ = (JournalV1::decode(bytes), EndedPoll::decode_ring(bytes), Logged::decode_log(bytes));
     FutureV1::decode(bytes).inspect(|future| assert!(future.encode().len() <= 2048));
     FuturePollV1::decode(bytes).inspect(|poll| assert!(poll.encode().len() <= 2048));

@@ -49,6 +49,12 @@ impl LiveHeader {
         } else {
             TaskState::Parked
         };
+        // An allocator keeps its own links in the first two words of a task that has been freed.
+        let next = word(layout::QUEUE_NEXT)?;
+        let is_linked = bits & NOTIFIED != 0 && next.is_multiple_of(TASK_ALIGNMENT) && memory.word(next).is_some();
+        if next != 0 && !is_linked {
+            return None;
+        }
         let owner = word(layout::OWNER).filter(|&owner| owner < MAX_ID)?;
         let wakers = (bits / REF_ONE).saturating_sub(1 + u64::from(bits & JOIN_INTEREST != 0)) as u32;
         Some(LiveHeader { state, has_owner: owner != 0, wakers, vtable: word(layout::VTABLE)? })

@@ -39,6 +39,7 @@ pub const REF_ONE: u64 = 64;
 
 /// The offsets of a header's fields. A blocking job has no owner.
 pub const STATE: u64 = 0;
+pub const QUEUE_NEXT: u64 = 8;
 pub const VTABLE: u64 = 16;
 pub const OWNER: u64 = 24;
 /// A task is aligned to this.

@@ -13,6 +13,7 @@ pub const ONESHOT_HAS_WAKER: u64 = 1;
 pub const ONESHOT_IS_OVER: u64 = 2 | 4;
 /// A semaphore's count of permits is shifted by this many bits.
 pub const PERMIT_SHIFT: u32 = 1;
+pub const MUTEX: &str = "tokio::sync::mutex::Mutex";
 /// The permits of an `RwLock`, unless it was made with a limit on readers.
 pub const MAX_READS: u64 = (u32::MAX >> 3) as u64;
 

@@ -223,12 +223,8 @@ fn keep_what_fails(side: &mut Side, arguments: &Arguments, baseline: Option<&Dif
     };
     let all = std::mem::take(&mut side.observed.waits).into_iter().filter(|found| !arguments.allows(&found.at));
     let (mut failing, others): (Vec<WaitEvidence>, Vec<WaitEvidence>) = all.partition(fails);
-    for queue in side
-        .reading
-        .waits
-        .queues
-        .values()
-        .filter(|queue| queue.longest_ns >= max_wait_ns && !arguments.allows(&queue.at))
+    for queue in
+        side.reading.waits.queues().filter(|queue| queue.longest_ns >= max_wait_ns && !arguments.allows(&queue.at))
     {
         let is_listed = |found: &WaitEvidence| {
             found.at.kind == queue.at.kind && (found.at.place == queue.at.place || found.trouble == Trouble::Pool)

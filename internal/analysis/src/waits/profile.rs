@@ -97,7 +97,8 @@ impl AwaitTotal {
     /// Whether tasks rest here until there is work, and do not pass through on their way to an end.
     pub fn is_resting(&self) -> bool {
         let is_ticker = self.at.kind == AwaitKind::Timer && self.unfinished > 0 && self.repeats > 0;
-        !self.is_in_request && (self.at.is_for_work || is_ticker || self.unfinished == self.lengths.count)
+        let is_endless = self.unfinished == self.lengths.count && !self.at.kind.is_contended();
+        !self.is_in_request && (self.at.is_for_work || is_ticker || is_endless)
     }
 
     /// The same in another run, and in another build in which only line numbers moved. Two awaits can share it.

@@ -54,7 +54,9 @@ pub struct Waits {
     pub own: Vec<String>,
     /// By run.
     pub(super) processes: BTreeMap<u64, Process>,
-    pub queues: BTreeMap<(Place, AwaitKind), Queue>,
+    pub(super) queues: BTreeMap<(Place, AwaitKind), Queue>,
+    /// The lines at which workers take turns with one receiver. To wait there is to be idle.
+    shared_receivers: BTreeSet<Place>,
     /// The pool's threads by where they were, and the tasks that awaited a job which had one.
     pub(super) jobs: Tally<Place>,
     pub(super) job_awaits: Tally<Place>,
@@ -99,7 +101,11 @@ impl Waits {
             return self.add_uncertain(&waited.stack, waited.max_ns);
         }
         let before = self.describer.describe(&waited.held_over, Joins::Nothing).clone();
-        if self.describer.describe(&waited.stack, Joins::Nothing).shares_receiver_with(&before) {
+        let at = self.describer.describe(&waited.stack, Joins::Nothing);
+        if at.shares_receiver_with(&before) {
+            if self.shared_receivers.len() < MAX_PLACES {
+                self.shared_receivers.insert(at.place.clone());
+            }
             return;
         }
         let [releaser, held_over] = [&waited.releaser, &waited.held_over]
@@ -192,6 +198,11 @@ impl Waits {
             snapshot.forget_the_past();
             process.latest = snapshot;
         }
+    }
+
+    /// The lines at which tasks have queued for a lock, a permit, room or a thread of the pool.
+    pub fn queues(&self) -> impl Iterator<Item = &Queue> {
+        self.queues.values().filter(|queue| !self.shared_receivers.contains(&queue.at.place))
     }
 
     /// Where tasks were parked in each process's last snapshot.

@@ -9,6 +9,9 @@ use pollcatch_format::{Joins, STUCK_NS};
 use pollcatch_tokio_abi::names::AwaitKind;
 use std::cmp::Reverse;
 
+/// Clients take up to this long to connect to a service that has just started.
+const RAMP_UP_NS: u64 = 60_000_000_000;
+
 impl Waits {
     /// Worst first. `period_ns` is the time recorded, and `threshold_ns` the length of a long poll.
     pub fn evidence(&self, threshold_ns: u64, period_ns: u64) -> Vec<WaitEvidence> {
@@ -18,7 +21,7 @@ impl Waits {
         let is_unexplained =
             |queue: &&Queue| !all.iter().any(|known| known.only_cancelled && known.at.place == queue.at.place);
         let queues: Vec<WaitEvidence> =
-            self.queues.values().filter(is_queue).filter(is_unexplained).map(Queue::evidence).collect();
+            self.queues().filter(is_queue).filter(is_unexplained).map(Queue::evidence).collect();
         all.extend(queues);
         all.extend(self.pool(&listing, threshold_ns, period_ns));
         // Tasks that pile up in a queue are that queue's doing.
@@ -35,8 +38,7 @@ impl Waits {
 
     /// One finding for all the lines whose jobs waited, which leads with the jobs that had the threads.
     fn pool(&self, listing: &Listing, threshold_ns: u64, period_ns: u64) -> Option<WaitEvidence> {
-        let mut queues: Vec<&Queue> =
-            self.queues.values().filter(|queue| queue.at.kind == AwaitKind::Blocking).collect();
+        let mut queues: Vec<&Queue> = self.queues().filter(|queue| queue.at.kind == AwaitKind::Blocking).collect();
         queues.sort_by_key(|queue| Reverse(queue.lengths.total.max(queue.longest_ns)));
         let mut all = Queue { at: queues.first()?.at.clone(), ..Queue::default() };
         for queue in &queues {
@@ -70,7 +72,8 @@ impl Waits {
                 let Some(growth) = history.growth(process.latest.unix_ns) else { continue };
                 let rows = listing.rows.iter().filter(|row| row.place == *place);
                 let Some(row) = rows.max_by_key(|row| row.count.saturating_add(row.woken)) else { continue };
-                if leaks.iter().all(|known| known.at.place != *place) {
+                let is_ramp_up = row.kind == AwaitKind::Io && growth.within_ns < RAMP_UP_NS;
+                if !is_ramp_up && leaks.iter().all(|known| known.at.place != *place) {
                     let blank = WaitEvidence::new(Trouble::Leak, row);
                     leaks.push(WaitEvidence {
                         count: growth.to,

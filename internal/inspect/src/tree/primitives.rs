@@ -7,6 +7,9 @@ use pollcatch_analysis::waits::AwaitKind;
 use pollcatch_tokio_abi::layout::{COMPLETE, JOIN_WAKER};
 use pollcatch_tokio_abi::types::{self as tokio, Guard, Role};
 
+/// As in `&Arc<Mutex<T>>`.
+const MAX_POINTERS_TO_LOCK: usize = 2;
+
 /// What one value waits for, if it is polled.
 pub(super) struct Waiting {
     pub(super) wanted: Wanted,
@@ -81,6 +84,20 @@ fn guard(value: &Value<'_>, guard: Guard) -> Option<Primitive> {
     let out = total.map(|total: u64| total.saturating_sub(free));
     let holding = Holding { kind: guard.kind(), what, guard: Some(guard), resource: semaphore.address, amount, out };
     Some(Primitive { holds: (amount > 0).then_some(holding), ..Primitive::default() })
+}
+
+/// The guard of the `Mutex` that a variable leads to, if the word at `address` points to that lock.
+pub(super) fn guard_of(variable: &Value<'_>, address: u64) -> Option<Primitive> {
+    let mut reached = std::iter::successors(variable.pointee(), Value::pointee).take(MAX_POINTERS_TO_LOCK);
+    let lock = reached.find(|value| value.of.path == tokio::MUTEX)?;
+    if variable.memory.word(address)? != lock.address {
+        return None;
+    }
+    let semaphore = semaphore_in(&lock)?;
+    let is_free = semaphore.field("permits")?.number()? >> tokio::PERMIT_SHIFT > 0;
+    let mut primitive = holds(AwaitKind::Lock, "a tokio Mutex", semaphore.address, Some(u64::from(!is_free)));
+    primitive.holds.as_mut()?.guard = Some(Guard::Mutex);
+    Some(primitive)
 }
 
 fn oneshot(value: &Value<'_>, role: Role) -> Option<Primitive> {

@@ -17,6 +17,9 @@ use std::rc::Rc;
 const MAX_DEPTH: u32 = 400;
 const MAX_VALUES: u32 = 4_000_000;
 
+/// How much of a function's saved state is searched for a guard that the debug info leaves out.
+const MAX_SEARCHED_LEN: u64 = 64 << 10;
+
 const AWAITEE: &str = "__awaitee";
 const BOX: &str = "alloc::boxed::Box";
 const VEC: &str = "alloc::vec::Vec";
@@ -283,7 +286,38 @@ impl TreeWalker {
             self.visit(&local, &Position { stack, keeper, variable, depth: at.depth });
         }
         self.variables.truncate(outer_variables);
+        if let Some(arguments) = arguments.filter(|_| is_own) {
+            self.add_shadowing_guards(&fields, arguments.members(), at);
+        }
         Some(())
+    }
+
+    /// After `let state = state.lock().await`, the debug info lists the first `state` again in place of the guard. The
+    /// guard is then a word that no variable covers.
+    fn add_shadowing_guards(&mut self, fields: &Value<'_>, arguments: &[Member], at: &Position) {
+        let members = fields.of.members();
+        let covers = |member: &Member, offset: u64| {
+            fields.types.of(member).is_some_and(|of| offset.checked_sub(member.offset).is_some_and(|by| by < of.size))
+        };
+        for (index, member) in members.iter().enumerate() {
+            let is_namesake = |other: &&Member| other.name == member.name;
+            // An argument is listed twice as it is.
+            let listings =
+                members.iter().filter(is_namesake).count() - arguments.iter().filter(is_namesake).count().min(1);
+            let is_first = !members[..index].iter().any(|other| is_namesake(&other));
+            let Some(variable) = fields.member(member).filter(|_| listings > 1 && is_first) else { continue };
+            for offset in (0..fields.of.size.min(MAX_SEARCHED_LEN)).step_by(8) {
+                let address = fields.address.wrapping_add(offset);
+                if !members.iter().chain(arguments).any(|member| covers(member, offset))
+                    && let Some(guard) = primitives::guard_of(&variable, address)
+                {
+                    // The word may only be left from an earlier await, so the lock's own count has to confirm it.
+                    let here = Position { variable: Some((Rc::clone(&member.name), true)), ..at.clone() };
+                    self.add_primitive(&variable.at(address, &variable.of), Some(guard), &here);
+                    break;
+                }
+            }
+        }
     }
 
     fn add_await(&mut self, future: &Value<'_>, Waiting { wanted, resource, detail }: Waiting, at: &Position) {

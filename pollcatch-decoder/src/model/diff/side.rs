@@ -52,7 +52,7 @@ impl Side {
 
     /// The waits with this id, whether or not they are long enough to be a finding.
     pub(super) fn wait(&self, id: &str) -> Option<WaitEvidence> {
-        let queues = self.reading.waits.queues.values().filter(|queue| queue.lengths.count > 0).map(Queue::evidence);
+        let queues = self.reading.waits.queues().filter(|queue| queue.lengths.count > 0).map(Queue::evidence);
         self.observed.waits.iter().cloned().chain(queues).find(|found| found.id() == id)
     }
 

@@ -1,6 +1,6 @@
 //! Counts a wait that has ended: in the profile always, and for the watchdog if it matters who ended it.
 
-use super::current::Current;
+use super::current::{Current, is_shutting_down};
 use crate::clock::{self, Ticks};
 use crate::hot_path::events::{EndedWait, Event, SHARED_EVENTS};
 use crate::hot_path::profile::{Row, Subject};
@@ -54,7 +54,7 @@ impl WakerCall {
         self.age(mark) < clones.into() || (is_in_earlier_poll && !self.is_first_wake)
     }
 
-    /// When the wait ended. `None` for a drop outside the task's own poll, which is the runtime shutting down.
+    /// When the wait ended. `None` if the runtime is shutting down, which a drop outside the task's own poll also means.
     #[inline(always)]
     fn time(&self) -> Option<Ticks> {
         match (self.end, self.current) {
@@ -62,6 +62,7 @@ impl WakerCall {
                 Some(current.record.polled_at.get())
             }
             (WakerEnd::Drop, _) => None,
+            (_, None) if is_shutting_down() => None,
             _ if self.is_first_wake => Some(self.record.woken_at.get()),
             _ => Some(clock::now()),
         }
@@ -101,9 +102,21 @@ impl WakerCall {
         if is_certain { mark.site } else { Site::NONE }
     }
 
+    /// A `timeout` polls its future once more before it gives up. That can leave a waker, which the task then wakes as it
+    /// drops the channel's other end.
+    #[inline(always)]
+    fn is_left_by_timeout(&self, mark: Mark) -> bool {
+        let may_have_timed_out =
+            |current: Current| current.woken_by != Site::NONE && current.woken_by.is_deadline() != Some(false);
+        self.is_own
+            && !self.key.is_child()
+            && self.age(mark) < self.record.clones_in_poll.load(Relaxed).into()
+            && self.current.is_some_and(may_have_timed_out)
+    }
+
     #[inline(always)]
     fn add_to_profile(&self, mark: Mark, period: Range<Ticks>) -> Option<&'static Row> {
-        if self.end == WakerEnd::Drop {
+        if self.end == WakerEnd::Drop || self.is_left_by_timeout(mark) {
             // Some futures register a waker and then find that they are ready.
             let current = self.current.filter(|_| period.start < period.end)?;
             // If it is not known which await woke the task, this one stands in: it lost to something.

@@ -62,6 +62,7 @@ thread_local! {
         PollMemory { last: Cell::new(None), may_replace: Cell::new(false), cleared: Cell::new(None), joining: Cell::new(0), clones: Cell::new((0, Site::NONE)), waking_child: Cell::new(Site::NONE) }
     };
     static WAKES: Cell<u64> = const { Cell::new(0) };
+    static IS_SHUTTING_DOWN: Cell<bool> = const { Cell::new(false) };
 }
 
 // These use `try_with`, since `with` is not marked inline. No value has a destructor, so it never fails.
@@ -100,6 +101,20 @@ pub(super) fn count_wake() {
 #[cfg_attr(not(feature = "tokio"), allow(dead_code))]
 pub(crate) fn take_wakes() -> u64 {
     WAKES.take()
+}
+
+/// Runs the code that drops a task as its runtime shuts down. The guards that it lets go of end no hang.
+#[cfg_attr(not(target_os = "linux"), allow(dead_code))]
+pub(crate) fn shut_down(drop_task: impl FnOnce()) {
+    // Tokio catches a panic in the task's drop, so nothing unwinds through here.
+    let outer = IS_SHUTTING_DOWN.replace(true);
+    drop_task();
+    IS_SHUTTING_DOWN.set(outer);
+}
+
+#[inline(always)]
+pub(super) fn is_shutting_down() -> bool {
+    IS_SHUTTING_DOWN.try_with(Cell::get).unwrap_or(false)
 }
 
 /// Makes a task the current one, until this is dropped.

@@ -23,6 +23,8 @@ mod untagged;
 pub(crate) use cloning::{Tag, cloned};
 pub(crate) use counting::WakerEnd;
 pub(crate) use current::Polling;
+#[cfg(target_os = "linux")]
+pub(crate) use current::shut_down;
 #[cfg(feature = "tokio")]
 pub(crate) use current::take_wakes;
 pub(crate) use ending::{child_woken, ended};

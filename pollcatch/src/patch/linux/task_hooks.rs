@@ -167,7 +167,7 @@ unsafe fn shutdown(task: TaskHeader) {
         {
             records::end(key);
         }
-        (original.shutdown)(task);
+        awaits::shut_down(|| (original.shutdown)(task));
     }
 }
 

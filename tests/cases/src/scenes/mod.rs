@@ -4,7 +4,9 @@ mod hosts;
 mod hung;
 mod locks;
 mod medley;
+mod patient;
 mod polls;
+mod stalls;
 pub mod time;
 mod waits;
 mod wakers;
@@ -71,6 +73,13 @@ pub fn run() {
         "behind_an_actor" => time::behind_an_actor(),
         "starved_buffer" => time::starved_buffer(),
         "retries" => time::retries(),
+        "patient" => patient::patient(),
+        "pool_taken_twice" => stalls::pool_taken_twice(),
+        "unanswered" => stalls::unanswered(),
+        "clients_give_up" => stalls::clients_give_up(),
+        "blocks_in_place_for_good" => stalls::blocks_in_place_for_good(),
+        "guard_over_a_query" => stalls::guard_over_a_query(),
+        "crossed" => stalls::crossed(),
         "hung" => hung::hung(),
         "bustling" => hung::bustling(),
         "futexes" => locks::futexes(),

@@ -9,6 +9,7 @@ mod figures;
 mod hosts;
 mod locks;
 mod polls;
+mod progress;
 mod run;
 mod support;
 mod time;

@@ -34,6 +34,21 @@ fn plain_hangs_are_named_and_a_kill_is_passed_on() {
 }
 
 #[test]
+fn a_program_that_hangs_is_dumped_and_the_proof_outlives_it() {
+    let (dir, mut process_id) = (tempfile::tempdir().unwrap(), String::new());
+    let mut run = command("");
+    run.args([&plain(), "crossed"]).current_dir(&dir).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut child = run.spawn().unwrap();
+    BufReader::new(child.stdout.take().unwrap()).read_line(&mut process_id).unwrap();
+    eventually(|| decode(dir.path(), "report . --json").out.contains(r#""kind":"proof""#));
+    assert!(Command::new("sh").args(["-c", "kill -9 $0", process_id.trim()]).status().unwrap().success());
+
+    let scene = Scene { ran: child.wait_with_output().unwrap().into(), dir };
+    assert!(is_at(&scene.report()["first"], "crosses the other transfer"), "{}", scene.ran.err);
+    scene.decode("check . --max 1h").says(3, &["FAILED", "eadlock"]);
+}
+
+#[test]
 fn plain_workers_are_known_and_the_body_of_main_is_said_to_be_untimed() {
     let frozen = record_with(command("").args([&plain(), "frozen"]));
     frozen.ran.says(0, &["I/O driver", "though their tasks were: main."]);
