@@ -52,7 +52,7 @@ impl ParkedJson {
             count: row.count,
             longest_ns: row.longest_ns,
             certain: row.is_certain,
-            is_suspect: row.place.is_own
+            is_suspect: (row.place.is_own || row.kind.is_contended())
                 && row.longest_ns >= STUCK_NS
                 && !row.is_for_work
                 && !matches!(row.kind, AwaitKind::Timer | AwaitKind::Io),

@@ -60,6 +60,13 @@ fn the_one_with_a_profile_of_waiting_opens_whole() {
 }
 
 #[test]
+fn the_one_with_a_proof_from_a_dump_opens_whole() {
+    let report = &run(&["report", DUMP_V1, "--json"]).json()[0];
+    assert!(report["findings"][0]["kind"] == "proof" && report["first"]["line"] == 159, "{report}");
+    run(&["check", DUMP_V1, "--max", "1h"]).says(3, &["Deadlock: 2 tasks", "holds a tokio Mutex in `from`"]);
+}
+
+#[test]
 fn a_label_of_short_polls_passes_a_check_and_a_misspelt_one_does_not() {
     run(&["check", V3, "--partial", "--max", "10ms", "--label", "short"]).says(0, &["ok"]);
     run(&["check", V3, "--partial", "--max", "10ms", "--label", "shrot"]).says(1, &["shrot"]);
