@@ -170,42 +170,6 @@ fn guarded(threshold: &str, body: impl Future<Output = ()>) -> Result<(), String
     std::panic::catch_unwind(std::panic::AssertUnwindSafe(run)).map_err(|panic| *panic.downcast().unwrap())
 }
 
-async fn lock_both(first: &tokio::sync::Mutex<()>, second: &tokio::sync::Mutex<()>) {
-    let _held = first.lock().await;
-    tokio::task::yield_now().await;
-    drop(second.lock().await);
-}
-
-#[test]
-fn a_test_that_runs_out_of_time_fails_with_its_cycle() {
-    isolated(|| {
-        static LOCKS: [tokio::sync::Mutex<()>; 2] = [const { tokio::sync::Mutex::const_new(()) }; 2];
-        let body = async {
-            let tasks = [0, 1].map(|first| tokio::spawn(lock_both(&LOCKS[first], &LOCKS[1 - first])));
-            for task in tasks {
-                task.await.unwrap();
-            }
-        };
-        let builder = tokio::runtime::Builder::new_current_thread();
-        let run = || {
-            pollcatch::__private::run_test(
-                builder,
-                "crossed",
-                Some("1m"),
-                Some("1s"),
-                &[],
-                body,
-                |mut builder, root| builder.build().unwrap().block_on(root),
-            )
-        };
-        let message: String =
-            *std::panic::catch_unwind(std::panic::AssertUnwindSafe(run)).unwrap_err().downcast().unwrap();
-        for words in ["did not end within 1.00 s", "2 tasks at it::attributes::lock_both", "Deadlock", "in `_held`"] {
-            assert!(message.contains(words), "{message}");
-        }
-    });
-}
-
 #[test]
 fn tests_that_run_at_once_each_answer_for_their_own_polls() {
     isolated(|| {

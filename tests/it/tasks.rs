@@ -128,9 +128,7 @@ fn a_block_on_future_that_is_not_wrapped_is_named_as_not_timed_and_is_not_blamed
             std::thread::Builder::new().name("theirs".into()).spawn(work).unwrap().join().unwrap();
         });
         assert!(only_poll_in(&findings, "planted_spin").finished && findings.polls.len() == 1);
-        assert!(
-            findings.coverage.caveats()[0].contains("not timed on these threads, though their tasks were: theirs.")
-        );
+        assert!(findings.coverage.caveats()[0].contains("`block_on` on these threads: theirs."));
     });
 }
 

@@ -168,8 +168,8 @@ impl Coverage {
         let mut lines: Vec<String> = self.without_tables(true).into_iter().collect();
         if !self.untimed_roots.is_empty() {
             lines.push(format!(
-                "The body of `main`, of a test or of any other `block_on` was not timed on these threads, though their \
-                 tasks were: {}. `#[pollcatch::main]` and `#[pollcatch::test]` time theirs, and `catch_polls` any other.",
+                "Spawned tasks were timed, but not the future in `block_on` on these threads: {}. `#[pollcatch::main]` and \
+                 `#[pollcatch::test]` time their bodies, and `pollcatch::catch_polls` times any other future.",
                 some_of(&self.untimed_roots)
             ));
         }

@@ -51,7 +51,7 @@ fn held(hold: &Hold) -> String {
     let verb = if hold.is_certain { "holds" } else { "may hold" };
     match &*hold.site.variable {
         "" => format!("{verb} {}", hold.site.what),
-        variable => format!("{verb} {} in `{variable}`", hold.site.what),
+        variable => format!("{verb} {} in the variable `{variable}`", hold.site.what),
     }
 }
 
@@ -137,6 +137,15 @@ fn headline(proof: &Proof) -> String {
     }
 }
 
+fn advice(hang: Hang) -> &'static str {
+    match hang {
+        Hang::Deadlock | Hang::Cycle => "Take locks in one order, or let go of what a task holds before that await.",
+        Hang::Unpolled => "Drop that future before the next await, or spawn it.",
+        Hang::Held => "Let go of it before that await, or give the await a timeout.",
+        Hang::Unwakeable => "Make the future keep its waker, or end the task.",
+    }
+}
+
 /// A headline, then the lines under it.
 pub fn of_proof(proof: &Proof, dump: &Dump) -> Vec<String> {
     let mut lines = vec![headline(proof)];
@@ -166,6 +175,7 @@ pub fn of_proof(proof: &Proof, dump: &Dump) -> Vec<String> {
     for thread in proof.threads.iter().take(MAX_NAMED) {
         lines.push(format!("Behind {pronoun}: thread {thread}, which is blocked on that lock"));
     }
+    lines.push(format!("fix: {}", advice(proof.hang)));
     lines
 }
 

@@ -243,7 +243,7 @@ fn failing_findings<'a>(side: &'a Side, arguments: &Arguments, baseline: Option<
     failing.retain(|finding| match finding {
         Finding::SlowAwait(_) | Finding::Unpolled(_) => false,
         Finding::Proven(proven) => proven.is_final,
-        _ => true,
+        Finding::LongPolls(_) | Finding::Waits(_) | Finding::Busy(_) | Finding::LackOfCpu(_) => true,
     });
     let all_waiting_ns = side.observed.request_waiting_ns();
     for total in side.observed.awaits.iter().filter(|total| !arguments.allows(&total.at)) {

@@ -104,7 +104,11 @@ fn a_dump_proves_each_hang() {
     assert!((3_000_000..3_600_000).contains(&millis(&task_at(&dump, "holds nothing")["awaits"][0]["left_ns"])));
     running.dump("").says(
         0,
-        &["Deadlock: 2 tasks wait for each other.", "holds a tokio Mutex in `left`", "Behind them: 1 task at"],
+        &[
+            "Deadlock: 2 tasks wait for each other.",
+            "holds a tokio Mutex in the variable `left`",
+            "Behind them: 1 task at",
+        ],
     );
 }
 

@@ -51,7 +51,7 @@ fn a_program_that_hangs_is_dumped_and_the_proof_outlives_it() {
 #[test]
 fn plain_workers_are_known_and_the_body_of_main_is_said_to_be_untimed() {
     let frozen = record_with(command("").args([&plain(), "frozen"]));
-    frozen.ran.says(0, &["I/O driver", "though their tasks were: main."]);
+    frozen.ran.says(0, &["I/O driver", "`block_on` on these threads: main."]);
     assert_eq!(frozen.report()["coverage"]["workers_watched"], 2);
     let polls = record_with(command("").args([&plain(), "in_place"])).json("longpolls . 390ms");
     assert_eq!(polls[0]["excused"], true);

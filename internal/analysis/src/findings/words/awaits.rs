@@ -79,6 +79,11 @@ pub fn of_await(total: &AwaitTotal, rate: Option<f64>) -> Wording {
     } else if run > 1 && !total.is_in_request && !total.is_resting() {
         let time = Nanos((total.lengths.total / total.lengths.count.max(1)).saturating_mul(run));
         details.insert(0, format!("a task spends about {time} here, in {run} waits in a row"));
+        if matches!(at.kind, AwaitKind::Io | AwaitKind::Message) && !at.callers.is_empty() {
+            details.push(
+                "if these calls do not depend on each other, have the caller batch them or run them at once".into(),
+            );
+        }
     }
     let headline = format!("{} at {}, for {}{context}", Nanos(total.lengths.total), at.place, at.what);
     Wording { headline, figures: Some(counts(total)), details, ..Wording::default() }
