@@ -20,11 +20,7 @@ fn crowd<T: Clone, F: Future<Output = ()> + Send + 'static>(count: usize, shared
 
 async fn shared_receiver() {
     let (jobs, queue) = mpsc::channel(8);
-    crowd(8, &Arc::new(Mutex::new(queue)), |queue| async move {
-        loop {
-            let Some(()) = queue.lock().await.recv().await else { break };
-        }
-    });
+    crowd(8, &Arc::new(Mutex::new(queue)), |queue| async move { while queue.lock().await.recv().await.is_some() {} });
     while jobs.send(()).await.is_ok() {
         sleep(ms(250)).await;
     }
