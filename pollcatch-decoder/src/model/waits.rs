@@ -37,6 +37,7 @@ pub struct ParkedJson {
     certain: bool,
     /// Whether it is a long wait of the program's for something that a task may have.
     #[serde(skip)]
+    #[cfg_attr(not(target_os = "linux"), allow(dead_code))]
     pub is_suspect: bool,
     /// A headline, then its callers.
     pub text: Vec<String>,
