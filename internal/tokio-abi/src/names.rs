@@ -109,6 +109,11 @@ pub fn polls_deadline(symbol: &str) -> bool {
     path.starts_with("tokio::time::timeout::") && (path.contains("poll_delay") || path.ends_with('}'))
 }
 
+/// Whether these two frames show the same, in a build where a tail call has removed that function's frame.
+pub fn jumps_to_deadline(caller: &str, callee: &str) -> bool {
+    caller.trim_start_matches('<').starts_with(TIMEOUT) && callee.starts_with("<tokio::time::sleep::Sleep as")
+}
+
 /// What a function does with a waker that it clones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cloner {

@@ -1,9 +1,10 @@
 //! What an await waits for, by the names in its stack. Tokio's own futures are listed in `pollcatch-tokio-abi`.
 
 use pollcatch_format::Joins;
-use pollcatch_stacks::Stack;
 use pollcatch_stacks::symbols::{self, Owner};
+use pollcatch_stacks::{Frame, Stack};
 use pollcatch_tokio_abi::names::{self, AwaitKind, Primitive, primitive};
+use std::sync::Arc;
 
 /// Other crates' futures. These are tried before Tokio's, since some are built on Tokio's.
 const FOREIGN: [Primitive; 8] = [
@@ -149,8 +150,12 @@ impl Awaited {
         let Some(found) = tables.into_iter().flatten().find(fits) else { return Awaited::default() };
         let drops_its_waker =
             *found == names::YIELD || names::DROP_THEIR_WAKER.into_iter().chain(DROP_THEIR_WAKER).any(has);
+        let frames = &stack[..paths.len()];
+        // Without lines, an inlined future between the two would not show.
+        let is_tail_call =
+            |pair: &[Arc<Frame>]| pair[1].file.is_some() && names::jumps_to_deadline(&pair[1].symbol, &pair[0].symbol);
         let is_deadline = found.kind == AwaitKind::Timer
-            && stack.iter().take(paths.len()).any(|frame| names::polls_deadline(&frame.symbol));
+            && (frames.iter().any(|frame| names::polls_deadline(&frame.symbol)) || frames.windows(2).any(is_tail_call));
         // A client library gets its replies through channels too, and those are no wait for work.
         let is_bare = paths.iter().all(|path| is_plumbing(path) || is_channel_crate(path));
         let is_channel = found.kind == AwaitKind::Message && is_bare && !REPLIES.into_iter().any(has);
