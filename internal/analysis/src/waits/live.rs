@@ -84,6 +84,18 @@ fn may_have_left_its_waker(at: &Await, is_last: bool, is_alone: bool) -> bool {
     }
 }
 
+/// Whether it is only unknown which of several futures at one line still waits. A live waker shows that one does.
+fn is_one_line_either_way(live: &[LiveAwait<'_>]) -> bool {
+    let line_of = |live: &LiveAwait<'_>| {
+        let own = live.at.stack.iter().find(|frame| frame.line > 0 && symbols::owner(frame, &[]) == Owner::Own)?;
+        let is_proof = !live.is_certain && Awaited::of(&live.at.stack, live.at.joins).drops_its_waker;
+        is_proof.then(|| (own.symbol.clone(), own.line))
+    };
+    let [first, others @ ..] = live else { return false };
+    let Some(line) = line_of(first) else { return false };
+    !others.is_empty() && others.iter().all(|other| line_of(other).as_ref() == Some(&line))
+}
+
 /// The awaits that these tasks may be at.
 pub fn live_awaits(parked: &Parked) -> Vec<LiveAwait<'_>> {
     let all = &parked.awaits;
@@ -99,6 +111,9 @@ pub fn live_awaits(parked: &Parked) -> Vec<LiveAwait<'_>> {
         let is_left = may_have_left_its_waker(at, index + 1 == all.len(), is_alone);
         let is_certain = at.is_certain && !is_left && rivals().next().is_none();
         live.push(LiveAwait { at, is_certain });
+    }
+    if is_one_line_either_way(&live) {
+        return vec![LiveAwait { at: live[0].at, is_certain: true }];
     }
     live.reverse();
     live
