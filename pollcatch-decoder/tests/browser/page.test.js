@@ -116,7 +116,8 @@ test("a ticket is short and has the stack, and the address keeps the selection",
 test("dragging over a name selects its text", async () => {
   const page = await open(["report", V3]);
   const title = cause(page, "hash_password").locator(".title");
-  await title.scrollIntoViewIfNeeded();
+  // At the edge of the window, the drag would scroll.
+  await title.evaluate((element) => element.scrollIntoView({ block: "center" }));
   const { x, y, width } = await title.boundingBox();
   await page.mouse.move(x + 1, y + 8);
   await page.mouse.down();

@@ -84,9 +84,6 @@ pub(crate) struct Record {
     pub(crate) marks: [MarkCell; Record::MARKS],
 }
 
-// With its entry in the index, a task costs under 128 bytes.
-const _: () = assert!(size_of::<Record>() <= 120);
-
 // SAFETY: it holds only atomic numbers.
 unsafe impl Zeroable for Record {}
 
@@ -182,5 +179,16 @@ impl Record {
             record = record.overflow()?;
         }
         Some(&record.marks[usize::from(index) % Record::MARKS])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each task costs this much.
+    #[test]
+    fn a_record_stays_small() {
+        assert!(size_of::<Record>() <= 120);
     }
 }
