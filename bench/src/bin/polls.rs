@@ -4,7 +4,6 @@
 
 use anyhow::{Context, Result};
 use benchmarks::{median, this_program};
-use pollcatch_analysis::PollExt;
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, ChildStdout, Command, Stdio};
 
