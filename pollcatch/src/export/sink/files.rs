@@ -24,9 +24,13 @@ impl Files {
         mut callbacks: Vec<OnFile>,
     ) -> Result<(Files, JoinHandle<()>), Error> {
         let (channel, files) = mpsc::sync_channel::<FinishedFile>(MAX_WAITING);
-        let deliver =
-            move |file: FinishedFile| callbacks.iter_mut().for_each(|callback| shielded(|| callback(file.path())));
-        let thread = threads::spawn("pollcatch-files", move || files.into_iter().for_each(deliver))?;
+        let thread = threads::spawn("pollcatch-files", move || {
+            for file in files {
+                for callback in &mut callbacks {
+                    shielded(|| callback(file.path()));
+                }
+            }
+        })?;
         Ok((Files { counters: counters.clone(), channel }, thread))
     }
 
