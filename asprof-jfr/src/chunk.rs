@@ -71,6 +71,11 @@ impl<'a> Chunk<'a> {
         self.bytes.len()
     }
 
+    /// Its bytes. Those of a finished chunk are a recording by themselves.
+    pub fn bytes(&self) -> &'a [u8] {
+        self.bytes
+    }
+
     /// False for the tail of a file that was cut short, is still being written, or whose process was killed.
     ///
     /// Such a chunk has lost some events. It borrows its names and stacks from the chunk before it.

@@ -20,6 +20,15 @@ const SLOT_TYPES: &[u64] = if cfg!(target_arch = "x86_64") {
     &[]
 };
 
+/// Whether the object calls the C function with this name.
+///
+/// # Safety
+///
+/// The object must stay loaded meanwhile.
+pub unsafe fn calls(object: &objects::Object, name: &CStr) -> bool {
+    Imports::of(object).is_some_and(|imports| imports.slots(name).next().is_some())
+}
+
 /// The imports of a program or library in this process.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Imports {

@@ -42,6 +42,9 @@ mod signals;
 
 pub use bindings::*;
 #[cfg(target_os = "linux")]
+#[doc(hidden)]
+pub use imports::calls;
+#[cfg(target_os = "linux")]
 pub use library_files::failed_writes;
 #[cfg(target_os = "linux")]
 pub use lifecycle::recovers_from_faults;

@@ -62,10 +62,8 @@ fn published() -> Option<&'static Library> {
 
 fn publish(library: &'static Library) {
     // Handlers will point into this code, so a plugin that holds it must never be unloaded.
-    let own = Imports::holding(publish as *const () as usize).filter(|object| !object.path.is_empty());
-    if let Some(path) = own.and_then(|object| std::ffi::CString::new(object.path).ok()) {
-        // SAFETY: the path is a C string, and RTLD_NOLOAD runs no code.
-        unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE) };
+    if let Some(own) = crate::objects::holding(publish as *const () as u64) {
+        own.pin();
     }
     // Exit handlers run last first, so this one precedes those that the library has registered so far.
     register_exit_handler();

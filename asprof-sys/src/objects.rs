@@ -9,7 +9,7 @@ use std::ffi::{CStr, CString, c_int, c_void};
 use std::ops::Range;
 
 /// Where an object was when it was listed.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Object {
     /// What was added to each address in its file.
     pub bias: u64,
@@ -217,6 +217,15 @@ impl Object {
         let is_constant =
             |segment: &Range<u64>| !self.segments(libc::PT_LOAD, libc::PF_W).any(|other| other == *segment);
         self.segments(libc::PT_LOAD, libc::PF_R).filter(is_constant)
+    }
+
+    /// Keeps it loaded for the life of the process. Returns whether that worked.
+    ///
+    /// The loader must have begun to run its constructors, or this would run them out of turn.
+    pub fn pin(&self) -> bool {
+        let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE;
+        // SAFETY: the path is a C string, and RTLD_NOLOAD loads nothing.
+        self.is_program || !unsafe { libc::dlopen(self.path.as_ptr(), flags) }.is_null()
     }
 
     /// Runs `work` with its segments mapped, unless it has been unloaded.

@@ -3,10 +3,26 @@
 use crate::warn::warn;
 use pollcatch_analysis::text::printable;
 use std::ffi::OsString;
+use std::sync::OnceLock;
+
+static KEPT: OnceLock<Vec<(OsString, OsString)>> = OnceLock::new();
+
+/// Copies our variables for all later reads. A preloaded library cannot take the host's lock on the environment, so it
+/// calls this before `main`, while no other thread can be changing that.
+#[cfg(supported)]
+pub(crate) fn keep() {
+    KEPT.get_or_init(|| {
+        std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"POLLCATCH")).collect()
+    });
+}
 
 /// An empty variable counts as not set.
 pub(crate) fn variable(name: &str) -> Option<OsString> {
-    std::env::var_os(name).filter(|value| !value.to_string_lossy().trim().is_empty())
+    let value = match KEPT.get() {
+        Some(kept) => kept.iter().find(|(known, _)| known == name).map(|(_, value)| value.clone()),
+        None => std::env::var_os(name),
+    };
+    value.filter(|value| !value.to_string_lossy().trim().is_empty())
 }
 
 /// A variable that is `on` or `off`.

@@ -59,6 +59,7 @@ mod os;
 #[allow(unsafe_code)]
 mod patch;
 #[cfg(supported)]
+#[allow(unsafe_code)]
 mod preload;
 mod snapshots;
 #[cfg(feature = "spans")]
@@ -87,7 +88,7 @@ pub use pollcatch_format::Activity;
 pub use pollcatch_macros::{main, test};
 #[doc(hidden)]
 #[cfg(supported)]
-pub use preload::on_load as __preloaded;
+pub use preload::{on_library as __library_loaded, on_load as __preloaded};
 #[cfg(feature = "spans")]
 pub use span_layer::SpanLayer;
 pub use state::Counters;

@@ -1,23 +1,22 @@
 //! What runs in a program that was built without us, once `pollcatch-preload` has been loaded into it.
 
 use crate::catcher::{self, CatcherBuilder, from_environment};
-use crate::environment::{switch, variable};
-use crate::patch;
+use crate::environment::{self, switch, variable};
+use crate::os;
+use crate::patch::{self, TokioCopy};
 use crate::state::Flag;
 use crate::sync::lock;
 use crate::warn::warn;
+use pollcatch_analysis::text::printable;
 use pollcatch_tokio_abi::linked;
 use std::io::Write;
-use std::path::PathBuf;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::sync::{LazyLock, Mutex, Once, OnceLock};
+use std::sync::{LazyLock, Mutex, Once};
 use std::time::Duration;
 
 /// An exit waits this long for a start that is under way.
 const LONGEST_START: Duration = Duration::from_secs(10);
 
-/// The environment is read before `main`, while no other thread can be changing it.
-static ROSTER: OnceLock<Option<PathBuf>> = OnceLock::new();
 static BUILDER: Mutex<Option<CatcherBuilder>> = Mutex::new(None);
 /// The process in which the first task was polled, or 0.
 static STARTER: AtomicU32 = AtomicU32::new(0);
@@ -27,11 +26,8 @@ static IS_STARTING: LazyLock<Flag> = LazyLock::new(Flag::default);
 fn enrol(what: &str) -> bool {
     let program = std::env::current_exe().unwrap_or_default();
     let name = program.file_name().unwrap_or_default().display().to_string();
-    let line = format!("{}\t{}\t{what}\n", std::process::id(), pollcatch_analysis::text::printable(&name));
-    let roster = ROSTER
-        .get_or_init(|| variable("POLLCATCH_ROSTER").map(PathBuf::from))
-        .as_ref()
-        .and_then(|path| std::fs::File::options().append(true).open(path).ok());
+    let line = format!("{}\t{}\t{what}\n", std::process::id(), printable(&name));
+    let roster = variable("POLLCATCH_ROSTER").and_then(|path| std::fs::File::options().append(true).open(path).ok());
     roster.is_some_and(|mut roster| roster.write_all(line.as_bytes()).is_ok())
 }
 
@@ -41,16 +37,47 @@ fn give_up(reason: &str) {
     }
 }
 
-/// Called before `main`. It starts no thread and takes no signal, since the program may never run a task, or fork first.
+/// Whether the program itself has a Tokio. That one is recorded, whatever its libraries have.
+static PROGRAM_HAS_TOKIO: LazyLock<bool> = LazyLock::new(|| TokioCopy::in_program().is_some());
+
+/// Called before `main`.
 pub fn on_load() {
-    if !patch::program_has(linked::has_tokio) || !switch("POLLCATCH", true) {
+    environment::keep();
+    if let Some(copy) = TokioCopy::in_program() {
+        prepare(copy);
+    }
+}
+
+/// Called as any library begins to run its constructors. The first such call comes before `main`.
+///
+/// # Safety
+///
+/// `address` must be in the object whose constructors this thread is running.
+pub unsafe fn on_library(address: u64) {
+    environment::keep();
+    if STARTER.load(Relaxed) != 0 || *PROGRAM_HAS_TOKIO {
         return;
     }
-    if patch::program_has(linked::has_pollcatch) {
+    // SAFETY: the caller's promise.
+    match unsafe { TokioCopy::in_library(address) } {
+        Some(copy) if patch::is_preloaded() => {
+            enrol(&format!("{} has its second Tokio, and only the first is timed", printable(&copy.name())));
+        }
+        Some(copy) => prepare(copy),
+        None => {}
+    }
+}
+
+/// It starts no thread and takes no signal, since the program may never run a task, or may fork first.
+fn prepare(copy: TokioCopy) {
+    if !switch("POLLCATCH", true) {
+        return;
+    }
+    if copy.has(linked::has_pollcatch) {
         enrol("linked");
         return;
     }
-    ROSTER.get_or_init(|| variable("POLLCATCH_ROSTER").map(PathBuf::from));
+    copy.choose();
     patch::set_preloaded(on_task);
     if let Err(reason) = patch::hook_tasks() {
         return give_up(reason);
@@ -61,8 +88,10 @@ pub fn on_load() {
     }
     *lock(&BUILDER) = Some(builder);
     // A return from `main` runs the main thread's destructors before any exit handler.
-    thread_local!(static AT_EXIT: WaitForStart = const { WaitForStart });
-    AT_EXIT.with(|_| {});
+    if os::Thread::current().id == std::process::id() {
+        thread_local!(static AT_EXIT: WaitForStart = const { WaitForStart });
+        AT_EXIT.with(|_| {});
+    }
     asprof_sys::call_before_exit(wait_for_start);
 }
 

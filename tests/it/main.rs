@@ -20,5 +20,4 @@ mod process;
 mod recordings;
 mod support;
 mod tasks;
-mod trees;
 mod why;

@@ -151,7 +151,7 @@ pub trait PollExt {
     /// Fills in what only the names of its frames can say: the kind of each futex, and whether it is excused.
     fn settle(&mut self);
 
-    /// Takes the excuse from a `block_in_place` that never returned. Only a recording that has ended can show that.
+    /// Takes the excuse from a `block_in_place` that has not returned, and waits for a lock or a future.
     fn note_if_hung(&mut self);
 }
 

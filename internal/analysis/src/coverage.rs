@@ -82,10 +82,11 @@ pub struct Coverage {
 
 impl Coverage {
     /// A later dump that finds the same hang replaces an earlier one.
-    pub fn add_proven(&mut self, proven: Option<Proven>) {
-        let Some(proven) = proven.filter(|_| self.proven.len() < MAX_PROVEN) else { return };
-        self.proven.retain(|known| known.text != proven.text);
-        self.proven.push(proven);
+    pub fn add_proven(&mut self, proven: Proven) {
+        self.proven.retain(|known| (known.run, &known.text) != (proven.run, &proven.text));
+        if self.proven.len() < MAX_PROVEN {
+            self.proven.push(proven);
+        }
     }
 
     pub fn extend_period(&mut self, start: i64, end: i64) {
@@ -122,6 +123,21 @@ impl Coverage {
         self.records_written =
             self.records_written.saturating_add(report.next_sequence.saturating_sub(report.first_sequence));
         self.records_dropped = self.records_dropped.saturating_add(report.dropped);
+    }
+
+    /// The process of this run, if there are several to tell apart.
+    pub fn process_name(&self, run: u64) -> Option<String> {
+        let process = self.processes.get(&run).filter(|_| self.processes.len() > 1)?;
+        Some(format!("{} {} on {}", process.program, process.process_id, process.host))
+    }
+
+    /// Names the processes of these runs, if there are several to tell apart.
+    pub fn seen_in(&self, runs: &BTreeSet<u64>) -> Option<String> {
+        const SHOWN: usize = 3;
+        let names: Vec<String> = runs.iter().filter_map(|&run| self.process_name(run)).take(SHOWN).collect();
+        let more = if runs.len() > SHOWN { ", and more" } else { "" };
+        let (count, all) = (runs.len(), self.processes.len());
+        (!names.is_empty()).then(|| format!("seen in {count} of {all} processes: {}{more}", names.join(", ")))
     }
 
     /// Records of long polls that a `Catcher` made but the files do not hold.
@@ -197,7 +213,7 @@ impl Coverage {
     /// What to say of a copy of Tokio that was not reached.
     pub fn explain_unreached(name: &str) -> String {
         format!(
-            "Tasks of another copy of Tokio are not covered: {name}. Only the Tokio that is linked with pollcatch is timed."
+            "Tasks of another copy of Tokio are not covered: {name}. One Tokio in a process is timed: the one that is linked with pollcatch or, under `run`, the first."
         )
     }
 
@@ -243,6 +259,9 @@ impl Coverage {
     pub fn explain_no_polls(&self) -> Option<String> {
         match (self.threshold_ns, self.samples) {
             _ if self.saw_polls() => None,
+            (Some(_), _) if self.open_ends > 0 => Some(
+                "A Catcher ran, but its process ended, or its disk filled, before any poll reached the file.".into(),
+            ),
             (Some(_), _) => Some(
                 "A Catcher ran, but no polls were seen: no Tokio task ran, and no wrapped future. The future given to \
                  `block_on` is no task: use `#[pollcatch::main]`, or wrap it with `catch_polls`."

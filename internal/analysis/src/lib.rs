@@ -10,10 +10,12 @@ pub mod causes;
 mod coverage;
 pub mod findings;
 pub mod frames;
+mod occurrences;
 mod tally;
 pub mod text;
 pub mod waits;
 
 pub use blame::{Blame, PollExt, Unheld, Verdict, blame};
 pub use coverage::Coverage;
+pub use occurrences::{Occurrence, Occurrences};
 pub use tally::{Lengths, Percentiles, Tally, scale, sum};

@@ -76,6 +76,13 @@ impl fmt::Display for Nanos {
     }
 }
 
+/// `06:00:00`, in UTC.
+pub fn time_of_day(unix_ns: i64) -> String {
+    let time = std::time::UNIX_EPOCH + Duration::from_nanos(unix_ns.try_into().unwrap_or(0));
+    let text = humantime::format_rfc3339_seconds(time).to_string();
+    text.split(['T', 'Z']).nth(1).unwrap_or_default().into()
+}
+
 /// What to say of this much time in which the I/O driver went unpolled.
 pub fn explain_driver(nanos: u64) -> Option<String> {
     let frozen = "no thread polled the I/O driver, so every socket and timer stood still while the other workers slept";

@@ -10,7 +10,7 @@ use crate::snapshot::{
 use pollcatch_stacks::Stack;
 use std::sync::Arc;
 
-const JOINS: [Joins; 5] = [Joins::Nothing, Joins::Task, Joins::Job, Joins::QueuedJob, Joins::Unseen];
+const JOINS: [Joins; 6] = [Joins::Nothing, Joins::Task, Joins::Job, Joins::QueuedJob, Joins::Unseen, Joins::Unwakeable];
 const STATES: [RequestState; 3] = [RequestState::Ended, RequestState::Abandoned, RequestState::Open];
 /// The first byte of each kind of entry.
 const NOTHING: u8 = 0;

@@ -10,6 +10,8 @@ const MAX_LINES: usize = 12;
 /// One finding of a dump.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Proven {
+    /// The run whose file has the page. The page itself does not say.
+    pub run: u64,
     /// When the dump was taken.
     pub unix_ns: i64,
     /// Whether it can never end, as a deadlock cannot. A lock that is only held may yet be released.
@@ -60,7 +62,7 @@ impl DumpV1 {
             (input.u64()? as i64, input.text()?.into(), input.text()?.into(), input.u32()?);
         let text: Vec<String> =
             std::iter::from_fn(|| input.text().filter(|line| !line.is_empty())).map(Into::into).collect();
-        (!text.is_empty()).then_some(Some(Proven { unix_ns, is_final, function, file, line, text }))
+        (!text.is_empty()).then_some(Some(Proven { run: 0, unix_ns, is_final, function, file, line, text }))
     }
 }
 
@@ -71,6 +73,7 @@ mod tests {
     #[test]
     fn a_page_has_one_length_and_keeps_as_many_lines_as_fit() {
         let proven = Proven {
+            run: 0,
             unix_ns: 7,
             is_final: true,
             function: "f".into(),

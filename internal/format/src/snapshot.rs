@@ -20,6 +20,15 @@ pub enum Joins {
     QueuedJob,
     /// No await was seen, and the stack is only the name of the task's future.
     Unseen,
+    /// The same, and the task has neither a waker nor a `JoinHandle` left. It can never run again.
+    Unwakeable,
+}
+
+impl Joins {
+    /// Whether the stack is that of an await.
+    pub fn has_await(self) -> bool {
+        !matches!(self, Joins::Unseen | Joins::Unwakeable)
+    }
 }
 
 /// One await of some parked tasks.
@@ -226,8 +235,10 @@ pub struct Snapshot {
     pub has_profile: bool,
     pub limits: Vec<Limit>,
     pub parked: Vec<Parked>,
+    /// Some of the waits that have ended, by who ended them. Each is in `ended` too.
     pub waited: Vec<Waited>,
     pub taken: Vec<Taken>,
+    /// The profile: every wait that has ended since the last snapshot that had one.
     pub ended: Vec<EndedAwaits>,
     pub requests: Vec<RequestCounts>,
     pub slowest: Vec<SlowRequest>,

@@ -1,10 +1,10 @@
 //! Reads every task and thread, and keeps the findings that hold still.
 
-use crate::inspected::{self, Registers, Source, Target, Thread};
-use crate::model::{TaskInfo, TaskState};
+use crate::inspected::{self, DumpSource, InspectedThread, Target, ThreadRegisters};
+use crate::model::{TaskInfo, TaskPhase};
 use crate::objects::{LoadedObject, Objects};
 use crate::proofs::{self, Proof};
-use crate::scan::{self, LiveHeader, TaskVtable};
+use crate::scan::{self, FoundVtable, LiveHeader};
 use crate::tree::{Tree, TreeWalker};
 use crate::types::Type;
 use crate::unwind::StackUnwinder;
@@ -62,7 +62,7 @@ struct Family<'a> {
     function: Rc<str>,
     cell: Option<Rc<Type>>,
     is_worker: bool,
-    vtable: TaskVtable,
+    vtable: FoundVtable,
 }
 
 struct TaskReader<'a> {
@@ -76,7 +76,7 @@ struct TaskReader<'a> {
 }
 
 impl<'a> TaskReader<'a> {
-    fn family(&mut self, address: u64, vtable: TaskVtable) -> Option<Family<'a>> {
+    fn family(&mut self, address: u64, vtable: FoundVtable) -> Option<Family<'a>> {
         if let Some(known) = self.families.get(&address) {
             return Some(known.clone());
         }
@@ -134,12 +134,12 @@ impl<'a> TaskReader<'a> {
             .filter(|(_, fields)| fields.of.name == "Running")
             .and_then(|(_, fields)| fields.field("__0"));
         if family.is_worker
-            || (header.state != TaskState::Running
+            || (header.state != TaskPhase::Running
                 && header.has_owner == (future.as_ref()?.of.role == Some(Role::BlockingJob)))
         {
             return None;
         }
-        if let Some(future) = future.filter(|_| header.state != TaskState::Running) {
+        if let Some(future) = future.filter(|_| header.state != TaskPhase::Running) {
             Self::fill(&mut task, self.walker.walk(&future, family.object.module.name()));
         }
         Some(task)
@@ -155,7 +155,7 @@ impl<'a> TaskReader<'a> {
     }
 
     /// The future that this thread is parked in `block_on` for.
-    fn find_root(&mut self, frames: &[Registers]) -> Option<TaskInfo> {
+    fn find_root(&mut self, frames: &[ThreadRegisters]) -> Option<TaskInfo> {
         let (future, object) = roots::find(frames, &self.target.memory, self.objects)?;
         self.roots.insert(future.address, (future.clone(), object));
         Some(self.root(&future, object))
@@ -190,7 +190,7 @@ impl<'a> TaskReader<'a> {
     }
 }
 
-fn named(thread: &Thread, frames: &[Registers], is_whole: bool, objects: &Objects) -> ThreadStack {
+fn named(thread: &InspectedThread, frames: &[ThreadRegisters], is_whole: bool, objects: &Objects) -> ThreadStack {
     let mut stack: Vec<_> =
         frames.iter().filter_map(|frame| Some(objects.holding(frame.pc)?.frames(frame.pc))).flatten().collect();
     if !is_whole && !stack.is_empty() {
@@ -202,7 +202,7 @@ fn named(thread: &Thread, frames: &[Registers], is_whole: bool, objects: &Object
 }
 
 /// `debug` names files or folders with debug information. `own` names more crates that count as the program's.
-pub fn dump(source: &Source, debug: &[PathBuf], own: &[String]) -> Result<Dump, String> {
+pub fn dump(source: &DumpSource, debug: &[PathBuf], own: &[String]) -> Result<Dump, String> {
     let target = source.open()?;
     let objects = Objects::find(&target, debug)?;
     let program = objects.0.iter().find(|object| object.module.is_program);

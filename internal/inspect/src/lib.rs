@@ -24,6 +24,6 @@ mod value;
 pub mod words;
 
 pub use dump::{Dump, ThreadStack, dump};
-pub use inspected::Source;
-pub use model::{AwaitSite, Detail, Hold, HoldSite, OpenAwait, TaskInfo, TaskState};
+pub use inspected::DumpSource;
+pub use model::{AwaitSite, Detail, Hold, HoldSite, OpenAwait, TaskInfo, TaskPhase};
 pub use proofs::{Hang, Link, Proof};

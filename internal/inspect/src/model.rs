@@ -6,7 +6,7 @@ use pollcatch_tokio_abi::types::Guard;
 use std::rc::Rc;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub enum TaskState {
+pub enum TaskPhase {
     #[default]
     Parked,
     /// It has been woken, and waits for a thread.
@@ -15,7 +15,7 @@ pub enum TaskState {
     Running,
 }
 
-impl TaskState {
+impl TaskPhase {
     /// Its name in JSON.
     pub fn key(self) -> &'static str {
         ["parked", "queued", "running"][self as usize]
@@ -104,7 +104,7 @@ pub struct Hold {
 pub struct TaskInfo {
     /// `None` for a future that was given to `block_on`.
     pub id: Option<u64>,
-    pub state: TaskState,
+    pub state: TaskPhase,
     /// The name of its future.
     pub function: Rc<str>,
     pub is_blocking_job: bool,

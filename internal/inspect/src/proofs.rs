@@ -2,7 +2,7 @@
 //!
 //! The graph has an edge from each task to each resource that it waits for, and from a resource to each task that has it.
 
-use crate::model::{Detail, OpenAwait, TaskInfo, TaskState};
+use crate::model::{Detail, OpenAwait, TaskInfo, TaskPhase};
 use foldhash::{HashMap, HashSet};
 use petgraph::Direction::{Incoming, Outgoing};
 use petgraph::graphmap::DiGraphMap;
@@ -82,7 +82,7 @@ fn is_blocked(wait: &OpenAwait) -> bool {
 impl<'a> WaitGraph<'a> {
     fn new(tasks: &'a [TaskInfo]) -> WaitGraph<'a> {
         let mut edges = DiGraphMap::new();
-        for (index, task) in tasks.iter().enumerate().filter(|(_, task)| task.state == TaskState::Parked) {
+        for (index, task) in tasks.iter().enumerate().filter(|(_, task)| task.state == TaskPhase::Parked) {
             for wait in task.awaits.iter().filter(|wait| is_blocked(wait)) {
                 edges.add_edge(Vertex::Task(index), Vertex::Resource(wait.resource), ());
             }
@@ -119,7 +119,7 @@ impl<'a> WaitGraph<'a> {
         let is_trapped = |index: usize| {
             let task = &self.tasks[index];
             let mut polled = task.awaits.iter().filter(|wait| wait.is_polled()).peekable();
-            task.state == TaskState::Parked
+            task.state == TaskPhase::Parked
                 && !task.has_unknown_branch
                 && polled.peek().is_some()
                 && polled.all(|wait| self.is_closed(index, wait))
@@ -210,7 +210,7 @@ impl<'a> WaitGraph<'a> {
             .tasks
             .iter()
             .enumerate()
-            .filter(|(index, task)| task.state == TaskState::Parked && !self.explained.contains(index));
+            .filter(|(index, task)| task.state == TaskPhase::Parked && !self.explained.contains(index));
         for wait in waiters.flat_map(|(_, task)| &task.awaits).filter(is_contended) {
             by_resource.entry(wait.resource).or_insert_with(|| {
                 let is_at_fault = |&holder: &usize| {
@@ -221,7 +221,7 @@ impl<'a> WaitGraph<'a> {
                             && its.site.place.function == wait.site.place.function
                             && wait.site.kind == AwaitKind::Lock
                     };
-                    *state == TaskState::Parked
+                    *state == TaskPhase::Parked
                         && !self.explained.contains(&holder)
                         && !awaits.iter().any(|its| is_contended(&its) || waits_for_work(its))
                 };
@@ -238,7 +238,7 @@ impl<'a> WaitGraph<'a> {
 /// The hangs, the worst first. Each of `blocked_threads` is a thread's id, and the address that it may be blocked on.
 pub(crate) fn find(tasks: &[TaskInfo], blocked_threads: &[(u32, u64)]) -> Vec<Proof> {
     let (mut graph, mut proofs) = (WaitGraph::new(tasks), Vec::new());
-    let parked = || tasks.iter().enumerate().filter(|(_, task)| task.state == TaskState::Parked);
+    let parked = || tasks.iter().enumerate().filter(|(_, task)| task.state == TaskPhase::Parked);
 
     // Those at one line are one finding.
     let mut unpolled: HashMap<_, Vec<Link>> = HashMap::default();

@@ -1,6 +1,6 @@
 //! Finds the future that a thread is in `block_on` for. It is no task, and lies on the thread's stack.
 
-use crate::inspected::{Memory, Registers};
+use crate::inspected::{Memory, ThreadRegisters};
 use crate::objects::{LoadedObject, Objects};
 use crate::tree::{Tree, TreeWalker};
 use crate::value::Value;
@@ -16,7 +16,7 @@ fn is_waiting(tree: &Tree) -> bool {
 
 /// `frames` are the thread's, the innermost first.
 pub(crate) fn find<'a>(
-    frames: &[Registers],
+    frames: &[ThreadRegisters],
     memory: &'a Memory,
     objects: &'a Objects,
 ) -> Option<(Value<'a>, &'a LoadedObject)> {

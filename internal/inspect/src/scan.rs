@@ -1,7 +1,7 @@
 //! Finds the tasks in memory. A task is aligned, and its header points to a task vtable.
 
 use crate::inspected::{Memory, Target};
-use crate::model::TaskState;
+use crate::model::TaskPhase;
 use crate::objects::Objects;
 use foldhash::HashMap;
 use pollcatch_tokio_abi::layout::{self, COMPLETE, JOIN_INTEREST, NOTIFIED, REF_ONE, RUNNING, TASK_ALIGNMENT};
@@ -19,7 +19,7 @@ const STACK_REACH: u64 = 256 << 10;
 
 /// What a vtable says of its tasks.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct TaskVtable {
+pub(crate) struct FoundVtable {
     pub(crate) poll: u64,
     pub(crate) id_offset: u64,
 }
@@ -27,7 +27,7 @@ pub(crate) struct TaskVtable {
 /// The header of a task that has not ended.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct LiveHeader {
-    pub(crate) state: TaskState,
+    pub(crate) state: TaskPhase,
     /// A blocking job has none.
     pub(crate) has_owner: bool,
     /// The references that are not its owner's or its `JoinHandle`'s.
@@ -43,11 +43,11 @@ impl LiveHeader {
             return None;
         }
         let state = if bits & RUNNING != 0 {
-            TaskState::Running
+            TaskPhase::Running
         } else if bits & NOTIFIED != 0 {
-            TaskState::Queued
+            TaskPhase::Queued
         } else {
-            TaskState::Parked
+            TaskPhase::Parked
         };
         // An allocator keeps its own links in the first two words of a task that has been freed.
         let next = word(layout::QUEUE_NEXT)?;
@@ -61,7 +61,7 @@ impl LiveHeader {
     }
 }
 
-fn read_vtable(memory: &Memory, objects: &Objects, address: u64) -> Option<TaskVtable> {
+fn read_vtable(memory: &Memory, objects: &Objects, address: u64) -> Option<FoundVtable> {
     let object = objects.holding(address)?;
     let word = |index: usize| memory.word(address.wrapping_add(8 * index as u64)).unwrap_or(0);
     if !layout::is_task_vtable(word, |word| objects.holding(word).is_some_and(|object| object.code.contains(&word))) {
@@ -70,15 +70,15 @@ fn read_vtable(memory: &Memory, objects: &Objects, address: u64) -> Option<TaskV
     // If pollcatch runs in the process, the vtable has our hook, and only the file still has Tokio's function.
     let in_file = object.image.as_ref().and_then(|image| image.pointer_at(address.wrapping_sub(object.bias)));
     let poll = in_file.map(|offset| offset.wrapping_add(object.bias)).filter(|poll| object.code.contains(poll));
-    Some(TaskVtable { poll: poll.unwrap_or(word(layout::POLL)), id_offset: word(layout::ID_OFFSET) })
+    Some(FoundVtable { poll: poll.unwrap_or(word(layout::POLL)), id_offset: word(layout::ID_OFFSET) })
 }
 
 /// Calls `visit` for each task, with its address.
-pub(crate) fn for_each_task(target: &Target, objects: &Objects, mut visit: impl FnMut(u64, LiveHeader, TaskVtable)) {
-    let (mut chunk, mut vtables) = (vec![0; CHUNK_LEN], HashMap::<u64, Option<TaskVtable>>::default());
+pub(crate) fn for_each_task(target: &Target, objects: &Objects, mut visit: impl FnMut(u64, LiveHeader, FoundVtable)) {
+    let (mut chunk, mut vtables) = (vec![0; CHUNK_LEN], HashMap::<u64, Option<FoundVtable>>::default());
     let stacks: Vec<u64> = target.threads.iter().filter_map(|thread| Some(thread.registers?.sp)).collect();
     // The kernel can join a stack to the heap above it. Types tell a task there from a copy.
-    let is_typed = |vtable: TaskVtable| {
+    let is_typed = |vtable: FoundVtable| {
         objects.holding(vtable.poll).and_then(|object| object.types()?.of_task(vtable.poll)).is_some()
     };
     for region in &target.heap {

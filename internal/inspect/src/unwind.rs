@@ -3,7 +3,7 @@
 //! framehop restores only the stack and frame pointers. The future in `block_on` is often known only by another register,
 //! so this follows the unwind tables' rule for each.
 
-use crate::inspected::{Architecture, Memory, Registers, Target};
+use crate::inspected::{Architecture, Memory, Target, ThreadRegisters};
 use crate::objects::Objects;
 use gimli::{BaseAddresses, CfaRule, EhFrame, EhFrameHdr, LittleEndian, RegisterRule, UnwindContext, UnwindSection};
 
@@ -22,7 +22,7 @@ struct UnwindTables {
 }
 
 enum Unwound {
-    Caller(Box<Registers>),
+    Caller(Box<ThreadRegisters>),
     End,
     NeedsFramePointer,
 }
@@ -60,7 +60,7 @@ impl<'a> StackUnwinder<'a> {
         }
     }
 
-    fn step(&mut self, frame: &Registers) -> Option<Unwound> {
+    fn step(&mut self, frame: &ThreadRegisters) -> Option<Unwound> {
         let UnwindTables { bases, header, frames, .. } =
             self.tables.iter().find(|tables| tables.code.contains(&frame.pc))?;
         let (header, mut frames) =
@@ -88,11 +88,11 @@ impl<'a> StackUnwinder<'a> {
         }
         // One less than the return address is inside the call.
         let pc = (saved(link.0.into())? & ADDRESS_BITS).checked_sub(1)?;
-        Some(Unwound::Caller(Registers { pc, sp, all }.into()))
+        Some(Unwound::Caller(ThreadRegisters { pc, sp, all }.into()))
     }
 
     /// Adds callers to the last frame until there are no more. Returns why it stopped, if that is known.
-    fn follow(&mut self, frames: &mut Vec<Registers>) -> Option<Unwound> {
+    fn follow(&mut self, frames: &mut Vec<ThreadRegisters>) -> Option<Unwound> {
         while frames.len() < MAX_FRAMES {
             match self.step(frames.last()?)? {
                 Unwound::Caller(caller) => frames.push(*caller),
@@ -103,7 +103,7 @@ impl<'a> StackUnwinder<'a> {
     }
 
     /// Each frame's registers, the innermost first. Returns too whether the stack is whole.
-    pub(crate) fn unwind(&mut self, mut first: Registers) -> (Vec<Registers>, bool) {
+    pub(crate) fn unwind(&mut self, mut first: ThreadRegisters) -> (Vec<ThreadRegisters>, bool) {
         first.all[self.architecture.sp()] = Some(first.sp);
         let mut frames = vec![first];
         match self.follow(&mut frames) {

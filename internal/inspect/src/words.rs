@@ -1,7 +1,7 @@
 //! A dump in English, with equal tasks grouped and counted.
 
 use crate::dump::{Dump, ThreadStack};
-use crate::model::{Detail, Hold, OpenAwait, TaskInfo, TaskState};
+use crate::model::{Detail, Hold, OpenAwait, TaskInfo, TaskPhase};
 use crate::proofs::{Hang, Link, Proof};
 use foldhash::HashMap;
 use pollcatch_analysis::frames;
@@ -187,9 +187,9 @@ fn of_group(task: &TaskInfo, count: u64, dump: &Dump) -> Vec<String> {
         (_, true) => counted(count, "blocking job"),
     };
     let state = match task.state {
-        TaskState::Parked => "",
-        TaskState::Queued => ", waiting for a thread",
-        TaskState::Running => ", running",
+        TaskPhase::Parked => "",
+        TaskPhase::Queued => ", waiting for a thread",
+        TaskPhase::Running => ", running",
     };
     let mut lines = vec![format!("{who}: {}{state}", task.function)];
     // The children of one parent are often alike.

@@ -14,7 +14,7 @@ use foldhash::HashMap;
 use pollcatch_analysis::{Coverage, PollExt};
 use pollcatch_format::{
     AwaitsV2, CoverageV3, DumpV1, EndedPoll, FuturePollV1, FutureV1, Interval, JournalV1, LoggedKind, Names, Poll,
-    PollSample, PollV1, PollV2, PollV4, ProcessV1, Seen, Snapshot, Source,
+    PollSample, PollV1, PollV2, PollV4, ProcessV1, Proven, Seen, Snapshot, Source,
 };
 use pollcatch_stacks::Stack;
 
@@ -71,6 +71,8 @@ pub struct Analysis {
     busy: Vec<TimelineEntry>,
     /// The events of snapshots that have not been taken: each name, and its payload.
     awaits: Vec<(&'static str, Vec<u8>)>,
+    /// The findings of dumps in this chunk, whose run is not known until the walk ends.
+    proven: Vec<Proven>,
     /// By run.
     journals: HashMap<u64, ReadJournal>,
     chunk_start_ns: i64,
@@ -130,6 +132,9 @@ impl Analysis {
         };
         let coverage = &mut self.coverage;
         coverage.current_run = if let Origin::Run(run) = origin { run } else { 0 };
+        for proven in self.proven.drain(..) {
+            coverage.add_proven(Proven { run: coverage.current_run, ..proven });
+        }
         coverage.extend_period(start, start.saturating_add_unsigned(nanos));
         coverage.recorded_ns = coverage.recorded_ns.saturating_add(nanos);
         if let Some(journal) = self.journals.get_mut(&coverage.current_run) {
@@ -254,7 +259,7 @@ impl Analysis {
                 return Some(());
             }
             DumpV1::NAME => {
-                self.coverage.add_proven(DumpV1::decode(event.data)?);
+                self.proven.extend(DumpV1::decode(event.data)?);
                 return Some(());
             }
             Names::NAME => return self.names.add(event.data),

@@ -71,7 +71,10 @@ pub const WAITS_FOR_WORK: [&str; 5] =
 pub const YIELD: Primitive = primitive(&["tokio::runtime::", "::defer"], AwaitKind::Other, "its next turn");
 
 /// Tokio's other futures. The first that fits is right.
-pub const OTHER_PRIMITIVES: [Primitive; 10] = [
+pub const OTHER_PRIMITIVES: [Primitive; 13] = [
+    primitive(&["tokio::sync::mutex::", "::blocking_lock"], AwaitKind::Lock, "a tokio Mutex, in `blocking_lock`"),
+    primitive(&["tokio::sync::rwlock::", "::blocking_read"], AwaitKind::Lock, "a tokio RwLock, in `blocking_read`"),
+    primitive(&["tokio::sync::rwlock::", "::blocking_write"], AwaitKind::Lock, "a tokio RwLock, in `blocking_write`"),
     primitive(&["tokio::sync::mpsc::chan::Rx"], AwaitKind::Message, "a message"),
     primitive(&["tokio::sync::mpsc::", "::recv"], AwaitKind::Message, "a message"),
     primitive(&["tokio::sync::notify::"], AwaitKind::Message, "a notification"),

@@ -4,7 +4,7 @@ use crate::model::dump::DumpJson;
 use crate::output;
 use crate::render::terminal;
 use anyhow::Result;
-use pollcatch_inspect::Source;
+use pollcatch_inspect::DumpSource;
 use pollcatch_inspect::words::DumpText;
 use std::path::PathBuf;
 
@@ -26,8 +26,8 @@ pub struct Arguments {
 
 pub fn run(Arguments { source, json, debug, own }: Arguments) -> Result<()> {
     let source = match source.to_str().and_then(|text| text.trim().parse().ok()) {
-        Some(id) => Source::Process(id),
-        None => Source::Core(source),
+        Some(id) => DumpSource::Process(id),
+        None => DumpSource::Core(source),
     };
     let dump = pollcatch_inspect::dump(&source, &debug, &own).map_err(anyhow::Error::msg)?;
     if json {

@@ -1,19 +1,19 @@
 //! `export`: stacks and timelines for other tools.
 
-use crate::output::{self, usage_error};
+use crate::output::{self, WriteError, usage_error};
 use crate::read::input;
 use crate::read::reading::Reading;
 use crate::read::samples::{Amounts, Samples, StackProfile};
-use crate::read::sources::Selection;
+use crate::read::sources::{Inputs, Selection};
 use crate::render::{perfetto, pprof};
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use pollcatch_analysis::text::printable;
 use pollcatch_analysis::{PollExt, Verdict, sum};
 use pollcatch_format::{Poll, Source};
 use pollcatch_read::Options;
 use pollcatch_stacks::Stack;
-use std::io::{self, IsTerminal, Write};
-use std::path::PathBuf;
+use std::io::{self, IsTerminal, Seek, Write};
+use std::path::{Path, PathBuf};
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 enum Format {
@@ -24,11 +24,13 @@ enum Format {
     Pprof,
     /// A timeline of long polls, spans and custom events, for Perfetto
     Perfetto,
+    /// The finished chunks as they are, for the JDK's tools, which refuse a live or a killed file
+    Jfr,
 }
 
 #[derive(Debug, clap::Args)]
 pub struct Arguments {
-    /// The format; by default pprof for a file named *.pprof or *.pb.gz, perfetto for *.pftrace, and otherwise folded
+    /// The format; by default pprof for a file named *.pprof or *.pb.gz, perfetto for *.pftrace, jfr for *.jfr, and otherwise folded
     #[arg(long, ignore_case = true)]
     format: Option<Format>,
     /// Write to this file instead of standard output
@@ -57,6 +59,7 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
         }
         None if is_named(&[".pprof", ".pb.gz", ".pb"]) => Format::Pprof,
         None if is_named(&[".pftrace", ".perfetto-trace"]) => Format::Perfetto,
+        None if is_named(&[".jfr"]) => Format::Jfr,
         None => Format::Folded,
     };
     let (file, of_samples) = (arguments.output.as_deref(), arguments.all_samples || !arguments.span.is_empty());
@@ -73,6 +76,12 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
     }
     let Selection { inputs, filter } = &mut arguments.selection;
     let options = Options { min_ns: input::nanos(inputs.take_min()), ..Options::default() };
+    if format == Format::Jfr {
+        if of_samples || arguments.awaits || filter.is_set() || options.min_ns > 0 {
+            usage_error("chunks are copied whole, so nothing can be selected from them; give only the files");
+        }
+        return copy_finished_chunks(inputs, file);
+    }
     if format == Format::Perfetto {
         let trace = perfetto::read(inputs, filter, options)?;
         return output::save(file, |out| out.write_all(&trace));
@@ -88,6 +97,20 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
         file,
         |out| if format == Format::Pprof { pprof::write(out, &profile) } else { write_folded(out, &profile) },
     )
+}
+
+/// The output is touched only once the input has been read.
+fn copy_finished_chunks(inputs: &Inputs, file: Option<&Path>) -> Result<()> {
+    let mut chunks = tempfile::tempfile().context("cannot make a temporary file; set TMPDIR")?;
+    input::read(inputs, |chunk| {
+        if chunk.is_finished() {
+            chunks.write_all(chunk.bytes()).map_err(WriteError)?;
+        }
+        Ok(())
+    })?;
+    ensure!(chunks.stream_position()? > 0, "the input has no finished chunk");
+    chunks.rewind()?;
+    output::save(file, |out| io::copy(&mut chunks, out).map(drop))
 }
 
 fn read_awaits(Selection { inputs, filter }: &Selection) -> Result<StackProfile> {

@@ -51,7 +51,7 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
     let report = Report::new(&reading, &observed, &findings::rank(&observed, &reading.coverage), hottest);
     arguments.destination.write(
         &report,
-        |out| page::write_report(out, &report, &observed.polls, timeline, &arguments.own),
+        |out| page::write_report(out, &report, &observed.polls, &reading.coverage, timeline, &arguments.own),
         |out| terminal::write_report(out, &report, arguments.top),
     )
 }

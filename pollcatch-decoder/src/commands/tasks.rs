@@ -5,6 +5,7 @@ use crate::output;
 use crate::read::filter::Filter;
 use crate::read::reading::Reading;
 use crate::read::sources::Inputs;
+use crate::render::terminal;
 use anyhow::{Result, bail};
 use pollcatch_read::Options;
 use serde::Serialize;
@@ -48,7 +49,7 @@ pub fn run(Arguments { json, own, inputs, filter }: Arguments) -> Result<()> {
     let Some(unix_ns) = reading.waits.latest_unix_ns() else { bail!("{}", reading.no_awaits().unwrap_or_default()) };
     let mut listing = reading.waits.listing();
     listing.notes.extend(reading.coverage.blind_spots().into_iter().chain(reading.unseen_awaits()));
-    let (time, parked) = (output::utc(unix_ns, 3), ParkedJson::all(&listing).collect());
+    let (time, parked) = (output::utc(unix_ns, 3), ParkedJson::all(&listing, &reading.coverage).collect());
     let tasks = TasksJson {
         time,
         unix_ns,
@@ -58,6 +59,10 @@ pub fn run(Arguments { json, own, inputs, filter }: Arguments) -> Result<()> {
         notes: listing.notes.clone(),
     };
     output::print(|out| {
-        if json { output::json_line(out, &tasks) } else { writeln!(out, "At {} UTC: {listing}", output::date(unix_ns)) }
+        if json {
+            return output::json_line(out, &tasks);
+        }
+        writeln!(out, "At {} UTC: {}", output::date(unix_ns), listing.headline())?;
+        terminal::write_parked(out, &tasks.notes, &tasks.parked)
     })
 }

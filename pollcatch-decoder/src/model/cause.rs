@@ -195,7 +195,7 @@ impl CauseJson {
             victims: Victims::of(cause),
             driver_unpolled_ns: cause.driver_unpolled_ns,
             samples: cause.samples,
-            processes: cause.runs.len(),
+            processes: cause.seen.runs.len(),
             all_workers_held_ns: cause.all_held_ns.map(|nanos| nanos.min(lengths.total)),
             activity: activities.first().map(|(activity, _)| activity.key()),
             activity_ns: activities.iter().map(|&(activity, nanos)| (activity.key(), nanos)).collect(),

@@ -1,6 +1,7 @@
 //! One entry of the ranked list, in words.
 
-use pollcatch_analysis::findings::words::Wording;
+use pollcatch_analysis::Occurrence;
+use pollcatch_analysis::findings::words::{Setting, Wording};
 use pollcatch_analysis::findings::{Finding, Observed};
 use pollcatch_analysis::frames::StackLine;
 use serde::Serialize;
@@ -22,6 +23,16 @@ pub struct FindingJson {
     #[serde(skip)]
     pub stack: Vec<StackLine>,
     pub advice: Option<&'static str>,
+    /// Up to 64, the longest first.
+    occurrences: Vec<OccurrenceJson>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+struct OccurrenceJson {
+    /// `None` if all the recordings are of one process.
+    process: Option<String>,
+    start_unix_ns: i64,
+    duration_ns: u64,
 }
 
 fn index_in<T>(all: &[T], item: &T) -> Option<usize> {
@@ -29,15 +40,26 @@ fn index_in<T>(all: &[T], item: &T) -> Option<usize> {
 }
 
 impl FindingJson {
-    pub fn new(finding: &Finding<'_>, wording: Wording, observed: &Observed, source: Option<String>) -> FindingJson {
+    pub fn new(
+        finding: &Finding<'_>,
+        setting: &Setting<'_>,
+        observed: &Observed,
+        source: Option<String>,
+    ) -> FindingJson {
         let index = match finding {
             Finding::LongPolls(cause) => index_in(&observed.polls.causes, cause),
             Finding::Waits(evidence) => index_in(&observed.waits, evidence),
             Finding::SlowAwait(slow) => index_in(&observed.awaits, slow.total),
             Finding::Proven(_) | Finding::Unpolled(_) | Finding::Busy(_) | Finding::LackOfCpu(_) => None,
         };
-        let Wording { headline, figures, details, stack, advice, .. } = wording;
+        let Wording { headline, figures, details, stack, advice, .. } = finding.wording(setting);
         let (kind, id, alarm) = (finding.key(), finding.id(), finding.is_alarm());
-        FindingJson { kind, index, id, alarm, headline, source, figures, details, stack, advice }
+        let occurrence = |it: &Occurrence| OccurrenceJson {
+            process: setting.coverage.process_name(it.run),
+            start_unix_ns: it.end_unix_ns.saturating_sub_unsigned(it.length_ns),
+            duration_ns: it.length_ns,
+        };
+        let occurrences = finding.seen().longest.iter().map(occurrence).collect();
+        FindingJson { kind, index, id, alarm, headline, source, figures, details, stack, advice, occurrences }
     }
 }

@@ -82,6 +82,9 @@ struct BusyJson {
 #[derive(Debug, Serialize)]
 pub struct StuckPoll {
     process_id: Option<u32>,
+    /// The `id` of the cause that it counts for.
+    cause: Option<String>,
+    start_unix_ns: i64,
     pub thread_id: u64,
     thread_name: Option<Arc<str>>,
     pub duration_ns: u64,
@@ -158,9 +161,11 @@ impl BusyJson {
 }
 
 impl StuckPoll {
-    fn new(poll: &Poll, listing: &Listing, places: &mut Places) -> StuckPoll {
+    fn new(poll: &Poll, listing: &Listing, coverage: &Coverage, places: &mut Places) -> StuckPoll {
         let name = poll.thread_name.as_deref().unwrap_or_default();
-        let mut text = vec![format!("thread {} ({name}), for at least {}", poll.thread_id, Nanos(poll.duration_ns))];
+        let process = coverage.process_name(poll.run).map(|process| format!(" of {process}")).unwrap_or_default();
+        let mut text =
+            vec![format!("thread {} ({name}){process}, for at least {}", poll.thread_id, Nanos(poll.duration_ns))];
         if let Some(stack) = poll.stack() {
             let lines = frames::folded_lines(&stack, places.index(&stack), &places.own);
             text.extend(lines.into_iter().filter(|line| line.kind != LineKind::Hidden).map(|line| line.text));
@@ -182,8 +187,12 @@ impl StuckPoll {
                     .map(|row| format!("the tasks parked at {} may hold it; `dump` can tell", row.place)),
             );
         }
+        let blame = poll.blame();
+        let parts = places.split(poll, &blame.shares, blame.own_ns, poll.threshold_ns);
         StuckPoll {
             process_id: poll.process_id,
+            cause: parts.first().map(|part| part.key.id()),
+            start_unix_ns: poll.start_unix_ns,
             thread_id: poll.thread_id,
             thread_name: poll.thread_name.clone(),
             duration_ns: poll.duration_ns,
@@ -227,7 +236,7 @@ fn with_waits(polls: String, reading: &Reading, summary: &Summary, findings: &[F
         (Trouble::Stuck, "are stuck"),
         (Trouble::Queue, "queued for one another"),
         (Trouble::Pool, "waited for the blocking pool"),
-        (Trouble::Leak, "keep growing in number"),
+        (Trouble::Leak, "pile up"),
     ];
     let has = |trouble: Trouble| findings.iter().any(|found| found.trouble() == Some(trouble) && found.is_alarm());
     let found: Vec<&str> = words.into_iter().filter(|&(trouble, _)| has(trouble)).map(|(_, words)| words).collect();
@@ -360,7 +369,7 @@ impl Report {
         let ((start, end), recorded_unix_ns) =
             (reading.period.unwrap_or_default(), coverage.period.unwrap_or_default().0);
         let (long_poll_ns, period_ns) = (observed.long_poll_ns(), observed.period_ns);
-        let setting = &Setting { own, processes: &coverage.processes, long_poll_ns, period_ns };
+        let setting = &Setting { own, coverage, long_poll_ns, period_ns };
         let causes =
             |causes: &[Cause]| causes.iter().map(|cause| CauseJson::new(cause, setting, recorded_unix_ns)).collect();
 
@@ -373,7 +382,7 @@ impl Report {
                 Finding::LackOfCpu(found) => lack_of_cpu = Some(LackOfCpuJson::new(found, setting)),
                 Finding::Proven(_) | Finding::Waits(_) | Finding::SlowAwait(_) | Finding::Unpolled(_) => {}
             }
-            listed.push(FindingJson::new(finding, finding.wording(setting), observed, source));
+            listed.push(FindingJson::new(finding, setting, observed, source));
         }
         let (first, lead) = findings.first().and_then(|finding| lead(finding, setting)).unzip();
         let (unseen, mut places) = (blind_spots(coverage, !hottest.is_empty()), Places::new(own));
@@ -403,12 +412,12 @@ impl Report {
             waits: observed.waits.iter().map(WaitJson::from).collect(),
             has_wait_alarm: observed.waits.iter().any(|found| found.is_alarm),
             profile: observed.into(),
-            parked: ParkedJson::all(&listing).take(MAX_PARKED).collect(),
+            parked: ParkedJson::all(&listing, coverage).take(MAX_PARKED).collect(),
             long_polls: summary.at_fault + summary.starvation.polls,
             excused: summary.excused_polls,
             total_ns: long_poll_ns,
             lack_of_cpu,
-            stuck: summary.stuck.iter().map(|poll| StuckPoll::new(poll, &listing, &mut places)).collect(),
+            stuck: summary.stuck.iter().map(|poll| StuckPoll::new(poll, &listing, coverage, &mut places)).collect(),
             causes: causes(&summary.causes),
             busy,
             excused_places: causes(&summary.excused),

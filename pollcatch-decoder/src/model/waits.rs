@@ -1,6 +1,7 @@
 //! Where tasks wait, and the findings among those waits.
 
 use crate::output;
+use pollcatch_analysis::Coverage;
 use pollcatch_analysis::findings::words;
 use pollcatch_analysis::waits::{AwaitKind, Listing, ParkedAt, Place, WaitEvidence};
 use pollcatch_format::STUCK_NS;
@@ -45,8 +46,15 @@ pub struct ParkedJson {
     pub lines: Vec<Option<String>>,
 }
 
+fn headline(row: &ParkedAt, coverage: &Coverage) -> String {
+    match coverage.seen_in(&row.seen.runs) {
+        Some(processes) => format!("{}; {processes}", row.headline()),
+        None => row.headline(),
+    }
+}
+
 impl ParkedJson {
-    pub fn all(listing: &Listing) -> impl Iterator<Item = ParkedJson> {
+    pub fn all(listing: &Listing, coverage: &Coverage) -> impl Iterator<Item = ParkedJson> {
         listing.parked_rows().map(|row: &ParkedAt| ParkedJson {
             place: (&row.place).into(),
             kind: row.kind.key(),
@@ -57,7 +65,7 @@ impl ParkedJson {
                 && row.longest_ns >= STUCK_NS
                 && !row.is_for_work
                 && !matches!(row.kind, AwaitKind::Timer | AwaitKind::Io),
-            text: [row.headline()].into_iter().chain(row.call_chain()).collect(),
+            text: [headline(row, coverage)].into_iter().chain(row.call_chain()).collect(),
             frames: output::frames(&row.stack),
             lines: output::lines(&row.stack),
         })

@@ -15,7 +15,7 @@ struct Profile {
     #[prost(message, repeated, tag = "1")]
     sample_type: Vec<ValueType>,
     #[prost(message, repeated, tag = "2")]
-    sample: Vec<Sample>,
+    sample: Vec<PprofSample>,
     #[prost(message, repeated, tag = "3")]
     mapping: Vec<Mapping>,
     #[prost(message, repeated, tag = "4")]
@@ -60,7 +60,7 @@ struct ValueType {
 }
 
 #[derive(Message)]
-struct Sample {
+struct PprofSample {
     #[prost(uint64, repeated, tag = "1")]
     location_id: Vec<u64>,
     #[prost(int64, repeated, tag = "2")]
@@ -165,7 +165,11 @@ pub fn write(out: &mut dyn Write, source: &samples::StackProfile) -> io::Result<
             }));
         }
         let label = label.iter().map(|label| ValueType { name: string("label"), value: string(label) }).collect();
-        profile.sample.push(Sample { location_id, value: vec![i64::try_from(*amount).unwrap_or(i64::MAX)], label });
+        profile.sample.push(PprofSample {
+            location_id,
+            value: vec![i64::try_from(*amount).unwrap_or(i64::MAX)],
+            label,
+        });
     }
     let mut gzip = GzEncoder::new(out, Compression::default());
     gzip.write_all(&profile.encode_to_vec())?;

@@ -1,10 +1,11 @@
 //! Shows the model as text.
 
-use crate::model::{CauseJson, Change, Diff, FindingJson, ProfileJson, Report};
+use crate::model::{CauseJson, Change, Diff, FindingJson, ParkedJson, ProfileJson, Report};
 use anstyle::{AnsiColor, Style};
-use pollcatch_analysis::frames::LineKind;
+use pollcatch_analysis::frames::{LineKind, StackLine};
 use pollcatch_analysis::text::{Nanos, counted, printable};
 use std::io::{self, Write};
+use std::ops::Range;
 
 const PLAIN: Style = Style::new();
 const HEADING: Style = Style::new().bold();
@@ -81,6 +82,15 @@ pub fn write_report(out: &mut dyn Write, report: &Report, top: usize) -> io::Res
     Ok(())
 }
 
+pub fn write_parked(out: &mut dyn Write, notes: &[String], parked: &[ParkedJson]) -> io::Result<()> {
+    lines(out, 0, PLAIN, notes)?;
+    for row in parked {
+        writeln!(out)?;
+        block(out, [0, 4], PLAIN, &row.text)?;
+    }
+    Ok(())
+}
+
 /// The first `top` labels with the `slowest` of each, and then the first `top` awaits.
 pub fn write_profile(out: &mut dyn Write, profile: &ProfileJson, top: usize, slowest: usize) -> io::Result<()> {
     for label in profile.requests.iter().take(top) {
@@ -130,12 +140,21 @@ pub fn write_findings(out: &mut dyn Write, report: &Report, top: usize) -> io::R
     }
 }
 
+/// The middle of a long stack, with any folded frames beside it, so that two marks never come in a row.
+fn left_out(stack: &[StackLine]) -> Range<usize> {
+    if stack.len() <= MAX_STACK_LINES {
+        return 0..0;
+    }
+    let (start, end) = (MAX_STACK_LINES - 2, stack.len() - 1);
+    let is_folded = |index: usize| usize::from(stack[index].kind == LineKind::Hidden);
+    start - is_folded(start - 1)..end + is_folded(end)
+}
+
 fn write_finding(out: &mut dyn Write, finding: &FindingJson) -> io::Result<()> {
     line(out, 1, if finding.alarm { CULPRIT } else { HEADING }, &finding.headline)?;
     lines(out, 4, DIM, finding.source.iter().map(|source| format!("| {source}")))?;
     lines(out, 4, PLAIN, finding.figures.iter().chain(&finding.details))?;
-    let left_out =
-        if finding.stack.len() > MAX_STACK_LINES { MAX_STACK_LINES - 2..finding.stack.len() - 1 } else { 0..0 };
+    let left_out = left_out(&finding.stack);
     for (index, frame) in finding.stack.iter().enumerate() {
         if !left_out.contains(&index) {
             line(out, 6, if frame.kind == LineKind::Hidden { DIM } else { PLAIN }, &frame.text)?;

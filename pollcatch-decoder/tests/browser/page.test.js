@@ -6,7 +6,7 @@ import { mkdtempSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { after, test } from "node:test";
 import { chromium } from "playwright-core";
-import { AWAITS_V2, TARGET, V2, V3, V4, decoder } from "./support.js";
+import { AWAITS_V2, DUMP_V1, TARGET, V2, V3, V4, decoder } from "./support.js";
 
 const dir = mkdtempSync(`${tmpdir()}/pages-`);
 const browser = await chromium.launch({ executablePath: "/usr/bin/chromium", chromiumSandbox: process.getuid() !== 0 });
@@ -44,6 +44,22 @@ function record(...scene) {
   return cwd;
 }
 
+/** A recording of polls that compute on one core, beside programs that do the same. */
+function starved() {
+  const cwd = mkdtempSync(`${dir}/scene-`);
+  const script = "for _ in 1 2 3; do timeout 20 sh -c 'while :; do :; done' & all=\"$all $!\"; done; $0 victims; kill $all";
+  execFileSync("taskset", ["--cpu-list", "0", "sh", "-c", script, `${TARGET}/cases`], { cwd, stdio: "ignore" });
+  return cwd;
+}
+
+const json = (...inputs) => JSON.parse(decoder("report", ...inputs, "--json"));
+
+async function ticket(page) {
+  await page.click("#copy");
+  await page.locator("#copied", { hasText: "Copied" }).waitFor();
+  return page.evaluate(() => navigator.clipboard.readText());
+}
+
 /** For each cause, the pixels that have its colour, weighed by their opacity, and one that is wholly so. */
 const paint = (page) => page.evaluate(() => {
   const canvas = byId("lanes");
@@ -70,14 +86,14 @@ test("it shows what the terminal does, with warnings first and names as text", a
   assert.match(await page.textContent("#findings-first"), /Stuck.*waits in a sleep/);
   await cause(page, "bad <img").click();
   assert.match(await page.textContent("#detail"), /<\/script><img src=x/);
-  assert.deepEqual([await page.locator("img").count(), await page.title()], [0, "Slow and stuck tasks"]);
+  assert.deepEqual([await page.locator("img").count(), await page.title()], [0, "make_fixture: slow and stuck tasks"]);
 });
 
 test("everything can be done by keyboard", async () => {
   const page = await open(["report", V3]);
   const tabTo = async (selector) => {
     for (let presses = 0; !(await page.locator(`${selector}:focus`).count()); presses++) {
-      assert.ok(presses < 30, selector);
+      assert.ok(presses < 60, selector);
       await page.keyboard.press("Tab");
     }
   };
@@ -248,25 +264,122 @@ test("search finds folded frames, Escape undoes every zoom, and an empty view sa
     await page.evaluate(() => select({ from: 0, to: 1, cause: 0 }));
     assert.match(await page.textContent("#empty"), /This cause has no long poll/);
     await undo();
-    assert.deepEqual([await page.evaluate(() => flamePath), await page.textContent("#empty")], [[], ""]);
+    assert.deepEqual([await page.evaluate(() => state.flame), await page.textContent("#empty")], [[], ""]);
   }
   assert.match(await (await open(["report", V3])).textContent("#findings-last"), /Excused.*read_config/s);
 });
 
-test("a picked poll's detail is in sight on a wide screen, and a narrow one keeps its place", async () => {
-  const wide = await open(["report", V3], { viewport: { width: 1280, height: 720 } });
-  await wide.evaluate(() => select({ poll: 0 }));
-  assert.ok(await isInSight(wide, "#detail-title"));
-  for (const width of [390, 640]) {
-    const narrow = await open(["report", V3], { viewport: { width, height: 800 } });
-    const row = narrow.locator("#polls tbody tr").nth(1);
-    await row.scrollIntoViewIfNeeded();
-    const before = await row.boundingBox();
-    await row.click();
-    assert.equal((await row.boundingBox()).y, before.y);
-    const diff = await open(["diff", V2, V3], { viewport: { width, height: 800 } });
-    assert.ok(await diff.evaluate(() => document.documentElement.scrollWidth <= innerWidth));
+for (const width of [390, 640, 1280]) {
+  test(`at ${width} px a tap shows its result, and nothing is wider than the window`, async () => {
+    const page = await open(["report", V4], { viewport: { width, height: 720 }, hasTouch: true });
+    for (const [target, title] of [["#findings button", /^This /], ["#causes tbody tr", /This cause/], ["#polls tbody tr", /This poll/]]) {
+      await page.locator(target).first().tap();
+      assert.match(await page.textContent("#detail-title"), title);
+      assert.ok(await isInSight(page, "#detail-title") && await isInSight(page, "#detail p >> nth=0"), target);
+      await page.keyboard.press("Escape");
+    }
+    assert.ok(width > 390 || await page.locator(".scroll").evaluateAll((all) => all.every((box) => box.scrollWidth <= box.clientWidth)));
+    for (const each of [page, await open(["diff", V2, V3], { viewport: { width, height: 800 } })]) {
+      assert.ok(await each.evaluate(() => document.documentElement.scrollWidth <= innerWidth));
+    }
+  });
+}
+
+test("each finding can be picked, shown in time and copied, with the JSON's figures", async () => {
+  const kinds = new Set();
+  for (const input of [V4, AWAITS_V2, DUMP_V1, record("starved_buffer"), record("restless"), starved()]) {
+    const [page, { findings, causes }] = [await open(["report", input]), json(input)];
+    for (const button of await page.locator("#findings button").all()) {
+      const { kind, index, headline, details, occurrences } = findings[await button.getAttribute("data-finding")];
+      await button.click();
+      const copied = await ticket(page);
+      for (const part of kind === "cause" ? [causes[index].figures, ...details] : [headline, ...details]) assert.ok(copied.includes(part), part);
+      const drawn = await page.evaluate(() => lanes.reduce((sum, { times, columns }) => sum + (times?.length ?? Math.sign(columns.length)), 0));
+      assert.ok(drawn > 0 && (kind === "cause" || drawn === occurrences.length), `${kind}: ${drawn}`);
+      kinds.add(kind);
+    }
+    const words = await page.locator("body").innerText();
+    assert.doesNotMatch(words, /(?<![\d.])1 (polls|waits|tasks|frames|samples)|0\.00 ns|undefined|NaN/);
+    assert.equal(await page.locator("#privacy").isVisible(), findings.length > 0);
   }
+  assert.deepEqual([...kinds].sort(), ["await", "busy", "cause", "lack_of_cpu", "proof", "unpolled", "wait"]);
+});
+
+test("with nothing picked, the ticket is of the hang, and a stuck poll's has its diagnosis", async () => {
+  for (const inputs of [[record("deadlock")], [record("deadlock"), record("victims")]]) {
+    const [first] = json(...inputs).findings;
+    assert.ok(first.kind === "wait" && (await ticket(await open(["report", ...inputs]))).startsWith(first.headline));
+  }
+  const stuck = record("guard_over_a_query");
+  const page = await open(["report", stuck]);
+  assert.match(await ticket(page), /stalls\.rs:\d+ may hold it/);
+  await page.evaluate(() => select({ poll: polls.findLast(({ finished }) => !finished).index }));
+  assert.match(await ticket(page), /Stuck: thread \d+/);
+});
+
+test("on a merged page each finding, lane and parked row names its process and host", async () => {
+  const [page, { findings, parked, processes }] = [await open(["report", V4]), json(V4)];
+  const names = processes.map(({ program, process_id, host }) => `${program} ${process_id} on ${host}`);
+  const isNamed = (text) => names.some((name) => text.includes(name));
+  assert.ok(names.length > 1 && parked.length > 0 && parked.every(({ text }) => isNamed(text[0])));
+  assert.ok(findings.every(({ details }) => details.some(isNamed)) && (await texts(page, "#findings li:not(.rest)")).every(isNamed));
+  const lanes = await page.evaluate(() => lanes.map(({ name, process }) => [name, process]));
+  let heading = null;
+  for (const [name, process] of lanes) {
+    if (process === undefined) heading = name;
+    assert.ok(isNamed(heading) && (process ?? heading) === heading, name);
+  }
+  assert.ok((await texts(page, "#polls tbody tr")).every(isNamed) && isNamed(decoder("tasks", V4)));
+});
+
+test("where polls lacked a CPU, a poll's parts add up and a cause has one longest poll", async () => {
+  const input = starved();
+  const [page, { causes }] = [await open(["report", input]), json(input)];
+  const nanos = (text) => parseFloat(text) * { ns: 1, us: 1e3, µs: 1e3, ms: 1e6, s: 1e9 }[text.split(" ")[1]];
+  await page.click("#polls tbody tr");
+  const [length, parts] = await texts(page, "#detail p");
+  const sum = parts.match(/[\d.]+ [mun]?s\b/g).reduce((sum, part) => sum + nanos(part), 0);
+  assert.ok(/for a core/.test(parts) && Math.abs(sum / nanos(length) - 1) < 0.02, `${length}: ${parts}`);
+  for (const [rank, { longest_poll_ns }] of causes.entries()) {
+    await page.evaluate((cause) => select({ cause, poll: null }), rank);
+    const lengths = (await page.textContent("#detail")).match(/(?<=longest poll:? )[\d.]+ \S?s/gi);
+    assert.ok(lengths.every((text) => Math.abs(nanos(text) / longest_poll_ns - 1) < 0.006), `${lengths}`);
+  }
+  assert.ok(causes.length > 0);
+});
+
+test("a zoom keeps the order of the findings, and the list accounts for every number", async () => {
+  const inputs = [V3, V4];
+  const [page, { findings }] = [await open(["report", ...inputs]), json(...inputs)];
+  const order = () => page.locator("#causes tbody tr").evaluateAll((rows) => rows.map((row) => +row.dataset.cause));
+  const expected = findings.filter(({ kind }) => kind === "cause").map(({ index }) => index);
+  assert.deepEqual(await order(), expected);
+  await page.evaluate(() => select({ from: 0.001, to: periodMs }));
+  assert.deepEqual(await order(), expected);
+  const numbers = await page.locator("#findings li").evaluateAll((items) => items.flatMap((item) => {
+    if (item.value) return [item.value];
+    const [first, last = first] = item.textContent.match(/\d+/g).map(Number);
+    return Array.from({ length: last - first + 1 }, (_, step) => first + step);
+  }));
+  assert.ok(await page.locator("#findings .rest").count() > 0);
+  assert.deepEqual(numbers, findings.map((_, index) => index + 1));
+  assert.match(await page.textContent("#findings"), /grew from \d+ at \d\d:\d\d:\d\d to \d+ at \S+ UTC, by \d+ a second/);
+});
+
+test("the address keeps a finding, the flame graph's zoom and the Fold box, and opens at them", async () => {
+  const page = await open(["report", V4], { viewport: { width: 1280, height: 720 } });
+  await page.uncheck("#fold");
+  await page.locator("#flame button").nth(2).click();
+  await page.waitForURL(/fold=no&flame=/);
+  const boxes = await texts(page, "#flame button");
+  await page.reload();
+  assert.deepEqual([await texts(page, "#flame button"), await page.isChecked("#fold"), await isInSight(page, "#search")], [boxes, false, true]);
+  await page.keyboard.press("Escape");
+  await page.evaluate(() => pickFinding(occurrences.at(-1).finding));
+  await page.waitForURL(/#finding=\d+/);
+  const detail = await page.textContent("#detail");
+  await page.reload();
+  assert.deepEqual([await page.textContent("#detail"), await isInSight(page, "#detail-title")], [detail, true]);
 });
 
 test("a diff page names its recordings, and shows a wait that only moved", async () => {

@@ -9,5 +9,6 @@ export const V2 = here("../recordings/poll-v2.jfr");
 export const V3 = here("../recordings/poll-v3.jfr");
 export const V4 = here("../recordings/poll-v4.jfr.gz");
 export const AWAITS_V2 = here("../recordings/awaits-v2.jfr.gz");
+export const DUMP_V1 = here("../recordings/dump-v1.jfr.gz");
 
 export const decoder = (...words) => execFileSync(`${TARGET}/pollcatch-decoder`, words, { encoding: "utf8", stdio: "pipe" });

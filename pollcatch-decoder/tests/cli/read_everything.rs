@@ -15,8 +15,7 @@ fn analyse(analysis: Analysis) {
     assert!(polls.at_fault <= read.polls.len() as u64);
     let (threshold_ns, period_ns) = (read.coverage.threshold_ns.unwrap_or(0), read.coverage.recorded_ns);
     let observed = Observed::new(polls, &waits, threshold_ns, period_ns);
-    let setting =
-        Setting { own: &[], processes: &read.coverage.processes, long_poll_ns: observed.long_poll_ns(), period_ns };
+    let setting = Setting { own: &[], coverage: &read.coverage, long_poll_ns: observed.long_poll_ns(), period_ns };
     for finding in findings::rank(&observed, &read.coverage) {
         assert!(!finding.wording(&setting).headline.is_empty());
     }

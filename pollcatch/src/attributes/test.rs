@@ -75,11 +75,11 @@ fn adopt_thread(number: u64) {
 /// The hangs among one test's tasks that a dump of this process proves. It finds none without debug types.
 #[cfg(target_os = "linux")]
 fn proofs(is_ours: impl Fn(&Record) -> bool, threads: &[u64]) -> String {
-    use pollcatch_inspect::{Link, Source, words};
+    use pollcatch_inspect::{DumpSource, Link, words};
     let records = crate::hot_path::records::all().filter(|record| is_ours(record));
     let addresses: std::collections::HashSet<u64> =
         records.filter_map(|record| Some(record.key()?.address())).collect();
-    let Ok(dump) = pollcatch_inspect::dump(&Source::Process(std::process::id()), &[], &[]) else {
+    let Ok(dump) = pollcatch_inspect::dump(&DumpSource::Process(std::process::id()), &[], &[]) else {
         return String::new();
     };
     let is_of_test = |link: &Link| {
@@ -123,13 +123,13 @@ fn least_threshold() -> Option<Duration> {
 }
 
 /// A test's membership, which ends on drop if the test panics.
-struct Guard {
+struct TestGuard {
     number: u64,
     lost_before: u64,
 }
 
-impl Guard {
-    fn join(test: Test) -> Result<Guard, Box<dyn Error>> {
+impl TestGuard {
+    fn join(test: Test) -> Result<TestGuard, Box<dyn Error>> {
         static NUMBERS: AtomicU64 = AtomicU64::new(1);
         let mut shared = lock(&CATCHER);
         let (catcher, _) = match &mut *shared {
@@ -146,7 +146,7 @@ impl Guard {
         lock(&TESTS).insert(number, test);
         adopt_thread(number);
         catcher.set_threshold(least_threshold().unwrap_or(DEFAULT_THRESHOLD));
-        Ok(Guard { number, lost_before: catcher.counters().lost })
+        Ok(TestGuard { number, lost_before: catcher.counters().lost })
     }
 
     fn leave(&self) -> Option<(Test, Result<(), String>)> {
@@ -167,7 +167,7 @@ impl Guard {
     }
 }
 
-impl Drop for Guard {
+impl Drop for TestGuard {
     fn drop(&mut self) {
         self.leave();
     }
@@ -200,7 +200,7 @@ pub fn run_test<F: Future>(
         crate::warn::warn_once!("#[pollcatch::test] checks for blocking on Linux only; here the tests run unchecked");
         return run(builder, body);
     }
-    let guard = match Guard::join(Test {
+    let guard = match TestGuard::join(Test {
         name,
         threshold,
         allowed,

@@ -30,6 +30,8 @@ use std::time::{Duration, Instant};
 const REVIEW_SHARE: f64 = 1.0 / 12.0;
 const FIRST_REVIEW: Duration = Duration::from_millis(100);
 const LAST_REVIEW: Duration = Duration::from_secs(2);
+/// A `block_in_place` that has waited this long for a lock or a future is reported while it waits. A slow call is shorter.
+const HUNG_IN_PLACE: Duration = Duration::from_secs(3);
 /// The indexes of lines are freed once no address has been new for this long.
 const NAMER_REST: Duration = Duration::from_secs(30);
 
@@ -227,6 +229,9 @@ impl Dispatcher {
                 .retain(|holder| !holder.is_waiting_writer || (is_reading && calls(&holder.stack, "RwLock::write")));
         }
         poll.victims = self.victims(charges);
+        if age >= HUNG_IN_PLACE {
+            poll.note_if_hung();
+        }
         poll.settle();
         let poll = LongPoll::new(poll, caught.start..caught.end, &mut self.places);
         for sink in &mut self.sinks {

@@ -27,6 +27,10 @@ pub(crate) fn scheduling(_: u32) -> Option<(std::time::Duration, u64)> {
     None
 }
 
+pub(crate) fn major_faults(_: u32) -> Option<u64> {
+    None
+}
+
 pub(crate) fn cores() -> u64 {
     0
 }

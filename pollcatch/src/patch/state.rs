@@ -14,4 +14,6 @@ pub(crate) struct TaskState {
     pub(crate) status: TaskStatus,
     /// The address of the function that polls its type of future, or 0.
     pub(crate) function: u64,
+    /// Whether only its runtime still refers to it, so that nothing can wake or abort it.
+    pub(crate) is_unreachable: bool,
 }

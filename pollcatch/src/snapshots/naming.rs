@@ -35,6 +35,7 @@ fn named_group(group: &Group, ended: &HashMap<Site, u32>, rate: Rate, namer: &mu
     let mut awaits = Vec::new();
     for branch in &group.branches {
         let (stack, joins) = match group.function {
+            Some(function) if group.is_unreachable => (namer.function(function), Joins::Unwakeable),
             Some(function) => (namer.function(function), Joins::Unseen),
             None if branch.is_queued => (namer.site(branch.site), Joins::QueuedJob),
             None => (namer.site(branch.site), branch.site.joins()),

@@ -108,13 +108,19 @@ pub(super) fn open_requests(since: Ticks) -> Vec<RequestCounts> {
 
 pub(crate) struct ProfileReader {
     last: HashMap<Subject, Sums>,
+    /// The longest wait that has been read at each site.
+    longest_ns: HashMap<Site, u64>,
 }
 
 impl ProfileReader {
     /// It leaves out whatever an earlier `Catcher` counted, so it must be made before awaits are watched.
     pub(crate) fn new() -> ProfileReader {
         requests::take_slowest();
-        ProfileReader { last: read_all() }
+        ProfileReader { last: read_all(), longest_ns: HashMap::new() }
+    }
+
+    pub(super) fn longest_ns(&self, site: Site) -> u64 {
+        self.longest_ns.get(&site).copied().unwrap_or(0)
     }
 
     /// Adds the waits and the requests that have ended since the last call. The snapshot was taken at `taken_at`.
@@ -135,6 +141,8 @@ impl ProfileReader {
                     continue;
                 }
             };
+            let longest_ns = self.longest_ns.entry(site).or_default();
+            *longest_ns = lengths.max_ns.max(*longest_ns);
             let (joins, other_joins) = (site.joins(), other.joins());
             let (stack, other, label) = (namer.site(site), namer.site(other), label(number));
             snapshot.ended.push(EndedAwaits {

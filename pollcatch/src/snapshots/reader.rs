@@ -48,6 +48,7 @@ impl Branch {
 pub(crate) struct Group {
     /// Without any await there is one branch with no site, and this is the function that polls their type of future.
     pub(crate) function: Option<u64>,
+    pub(crate) is_unreachable: bool,
     pub(crate) branches: Vec<Branch>,
     pub(crate) count: u64,
     pub(crate) woken: u64,
@@ -87,7 +88,7 @@ fn for_each_task(wanted: impl Fn(&Record) -> bool, mut visit: impl FnMut(&'stati
         let mut states = patch::task_states(&tasks).into_iter();
         let mut arc_counts = os::read_each::<1>(&arcs).into_iter();
         for (key, record) in batch {
-            let mut state = TaskState { status: status_by_record(key, record), function: 0 };
+            let mut state = TaskState { status: status_by_record(key, record), function: 0, is_unreachable: false };
             if key.is_child() {
                 // Only wakers that it left behind still keep a child that has ended. Its parent has let go.
                 let count = arc_counts.next().flatten().filter(|_| record.has(RecordFlag::HasArcCount));
@@ -121,7 +122,7 @@ pub(super) fn ended_by_site() -> HashMap<Site, u32> {
     counts
 }
 
-type GroupKey = (Vec<(Site, bool, bool)>, Option<u64>);
+type GroupKey = (Vec<(Site, bool, bool)>, Option<u64>, bool);
 
 /// Sums tasks into groups.
 struct Grouping {
@@ -133,15 +134,16 @@ struct Grouping {
 impl Grouping {
     fn add(&mut self, waits: &[OpenWait], polled_at: Ticks, state: TaskState) {
         let branches = waits.iter().map(|wait| (wait.site, wait.is_queued, wait.is_certain));
-        let key: GroupKey = (branches.collect(), waits.is_empty().then_some(state.function));
+        let key: GroupKey = (branches.collect(), waits.is_empty().then_some(state.function), state.is_unreachable);
         if self.groups.len() >= MAX_CANDIDATE_GROUPS && !self.groups.contains_key(&key) {
             return reached(Limit::Groups);
         }
-        let group = self.groups.entry(key).or_insert_with_key(|(branches, function)| {
+        let group = self.groups.entry(key).or_insert_with_key(|(branches, function, is_unreachable)| {
             let branch = |&(site, is_queued, is_certain)| Branch { site, is_queued, is_certain, ..Branch::default() };
             let unseen = function.map(|_| Branch { is_certain: true, ..Branch::default() });
             Group {
                 function: *function,
+                is_unreachable: *is_unreachable,
                 branches: branches.iter().map(branch).chain(unseen).collect(),
                 ..Group::default()
             }
@@ -255,7 +257,7 @@ mod tests {
     #[test]
     fn past_the_limit_a_lone_stuck_task_outranks_any_crowd() {
         let mut grouping = Grouping { now: Ticks(1000), stuck_after: Ticks(100), groups: HashMap::new() };
-        let parked = TaskState { status: TaskStatus::Parked, function: 0 };
+        let parked = TaskState { status: TaskStatus::Parked, function: 0, is_unreachable: false };
         let mut add = |site: u16, since: u64| {
             let wait = OpenWait { site: Site(site), since: Ticks(since), is_queued: false, is_certain: true, age: 0 };
             grouping.add(&[wait], Ticks(since), parked);

@@ -1,11 +1,12 @@
 //! Takes snapshots as often as that is cheap, and says which are worth writing.
 
-use super::ending::{EndOfMain, Ending};
+use super::jobs::Jobs;
 use super::naming::{label, named};
 use super::profile::{ProfileReader, open_requests};
-use super::reader::{Group, RawSnapshot, last_await};
+use super::program_end::{EndOfMain, Ending};
+use super::reader::{Branch, Group, RawSnapshot, last_await};
+use super::suspicion::{Cancellations, outlasts_history};
 use super::totals::WaitTotals;
-use crate::capture::{State, ThreadReader};
 use crate::clock::{self, Rate, Ticks};
 use crate::hot_path::sites::Site;
 use crate::hot_path::{records, slots, take_limits};
@@ -13,12 +14,10 @@ use crate::namer::Namer;
 use crate::os;
 use crate::state::Run;
 use crate::sync::lock;
+use pollcatch_analysis::frames;
 use pollcatch_analysis::waits::Awaited;
-use pollcatch_analysis::{Tally, frames};
 use pollcatch_format::{Joins, Snapshot, Taken, Waited};
-use pollcatch_stacks::Stack;
 use std::collections::HashSet;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -38,8 +37,8 @@ const LONGEST_GAP: Duration = Duration::from_secs(15);
 const PROFILE_SHARE: f64 = 0.25;
 const SHORTEST_PROFILE_GAP: Duration = Duration::from_millis(500);
 const LONGEST_PROFILE_GAP: Duration = Duration::from_secs(10);
-/// The most threads of a full pool whose stacks one snapshot reads.
-const MAX_JOB_STACKS: usize = 32;
+/// While something looks like a hang, a snapshot with the profile comes once this share of that thing's age has passed.
+const SUSPECT_SHARE: f64 = 0.25;
 
 /// How soon a snapshot should reach the disk.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
@@ -81,7 +80,8 @@ pub(crate) struct SnapshotScheduler {
     /// Every site that has been written, and how many sites have been named.
     seen: HashSet<Site>,
     sites_named: usize,
-    jobs: Tally<Stack>,
+    jobs: Jobs,
+    cancellations: Cancellations,
     profile: ProfileReader,
     /// When the profile was last written, and the polls that there had been by then.
     profiled: (Ticks, u64),
@@ -106,7 +106,8 @@ impl SnapshotScheduler {
             rested_by: Ticks::ZERO,
             seen: HashSet::new(),
             sites_named: 0,
-            jobs: Tally::default(),
+            jobs: Jobs::default(),
+            cancellations: Cancellations::default(),
         }
     }
 
@@ -142,8 +143,9 @@ impl SnapshotScheduler {
 
     fn write_if_due(&mut self, raw: &RawSnapshot, namer: &mut Namer, is_forced: bool) -> Option<(Snapshot, Urgency)> {
         if raw.branches().any(|branch| branch.is_queued) {
-            self.sample_jobs(namer);
+            self.jobs.sample_full_pool(namer);
         }
+        self.jobs.review(raw.at, namer);
         self.classify_sites(namer);
         let mut stuck = Vec::new();
         for branch in raw.branches().filter(|branch| branch.may_be_stuck()) {
@@ -174,6 +176,8 @@ impl SnapshotScheduler {
         } else {
             age.mul_f64(UNCHANGED_SHARE)
         };
+        let suspect_gap = self.suspicion(raw, &stuck).map(|age| age.times(SUSPECT_SHARE));
+        let is_forced = is_forced || suspect_gap.is_some_and(|gap| raw.at - self.written.at >= gap);
         if !is_forced && urgency == Urgency::Routine && rate.duration(raw.at - self.written.at) < gap {
             return None;
         }
@@ -202,21 +206,15 @@ impl SnapshotScheduler {
         }
     }
 
-    /// Reads, from outside, where some of the pool's threads are blocked.
-    fn sample_jobs(&mut self, namer: &mut Namer) {
-        let mut jobs = slots::all();
-        jobs.retain(|slot| slot.job().start != Ticks::ZERO && slot.runtime().number == 0);
-        let mut reader = ThreadReader::new(0);
-        for slot in jobs.iter().step_by(jobs.len().div_ceil(MAX_JOB_STACKS).max(1)) {
-            let thread = slot.thread_id.load(Relaxed);
-            let Some(State::Blocked(Some(call))) = reader.state(thread) else { continue };
-            let Some((trace, _)) = reader.stack(thread, &call, None, false) else { continue };
-            let stack = namer.stack(&trace);
-            // A worker that has polled nothing yet looks like a job.
-            if !stack.is_empty() && !frames::is_parked(&stack) {
-                self.jobs.add(stack, 1);
-            }
-        }
+    /// For how long the newest thing that looks like a hang has looked so. `stuck` has the sites of overdue locks.
+    fn suspicion(&mut self, raw: &RawSnapshot, stuck: &[Site]) -> Option<Ticks> {
+        let is_suspect = |branch: &&Branch| {
+            (branch.overdue > 0 && stuck.contains(&branch.site))
+                || outlasts_history(branch, self.profile.longest_ns(branch.site))
+        };
+        let waits = raw.branches().filter(is_suspect).map(|branch| branch.longest);
+        let jobs = self.jobs.at_locks().map(|(_, waited)| waited);
+        waits.chain(jobs).chain(self.cancellations.review(raw.at)).min()
     }
 
     /// Names the snapshot, and adds all that has been gathered since the last.
@@ -255,7 +253,7 @@ impl SnapshotScheduler {
             }
         }
         snapshot.requests = open_requests(self.run.started);
-        snapshot.jobs = std::mem::take(&mut self.jobs).ranked();
+        self.jobs.add_news(&mut snapshot, raw.at);
         snapshot.limits = take_limits(true);
         snapshot
     }

@@ -79,8 +79,7 @@ impl Sampler {
         let (state, cpu) = (self.reader.state(thread)?, self.rate.ticks(capture::cpu_time(thread)?));
         let (at, allowed) = (clock::now(), slot.allowing_since.get() != Ticks::ZERO);
         let (facts, spans) = (slot.facts(poll.at, at), crate::hot_path::spans::of(slot));
-        let scheduled = (state == State::Running).then(|| os::scheduling(thread)).flatten();
-        let scheduled = scheduled.map(|(runnable, turns)| Scheduled { runnable: self.rate.ticks(runnable), turns });
+        let scheduled = if state == State::Running { self.scheduled(thread) } else { None };
         let seen = match state {
             State::Running => ThreadSeen::Running,
             State::Blocked(_) if request.unmoved_at == Some(cpu) => ThreadSeen::Blocked(None),
@@ -123,6 +122,11 @@ impl Sampler {
             scheduled,
             ..Sample::default()
         })
+    }
+
+    fn scheduled(&self, thread: u32) -> Option<Scheduled> {
+        let (runnable, turns) = os::scheduling(thread)?;
+        Some(Scheduled { runnable: self.rate.ticks(runnable), turns, major_faults: os::major_faults(thread)? })
     }
 
     /// Samples with a signal where the harmless way is closed. Returns whether this wait has had its signal.

@@ -3,12 +3,13 @@
 use super::places::{CauseKey, Part, Places};
 use crate::blame::PollExt;
 use crate::frames;
+use crate::occurrences::Occurrences;
 use crate::tally::{Lengths, Tally, sum};
 use crate::waits::Place;
 use asprof_jfr::ThreadState;
 use pollcatch_format::{Activity, Poll, Source, Span, Wait, WaitKind};
 use pollcatch_stacks::{Frame, Stack, symbols};
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 /// A place that held the lock: its function, its file and line, its thread's name, and whether the lock named it.
@@ -47,8 +48,7 @@ pub struct Cause {
     /// The spans of its longest poll that had any.
     pub spans: Vec<Span>,
     spans_ns: u64,
-    /// The runs in which it was seen.
-    pub runs: BTreeSet<u64>,
+    pub seen: Occurrences,
     /// The time in which every worker of the runtime was held. `None` if the runtime is not known.
     pub all_held_ns: Option<u64>,
     /// The tasks that it delayed, by the place that they were woken from and their label.
@@ -108,7 +108,7 @@ impl Cause {
         self.longest_poll_ns = self.longest_poll_ns.max(poll.duration_ns);
         self.unfinished += u64::from(!poll.finished);
         self.watched += u64::from(poll.source == Source::Watched);
-        self.runs.insert(poll.run);
+        self.seen.add(poll.run, poll.end_unix_ns(), poll.duration_ns);
         if let Some(label) = &poll.label {
             self.labels.add(Arc::clone(label), 1);
         }

@@ -4,6 +4,7 @@ use super::cause::Cause;
 use super::held::{Held, HeldStretch};
 use super::places::{CauseKey, Part, Places};
 use crate::blame::{self, Verdict};
+use crate::occurrences::Occurrences;
 use crate::tally::{Tally, sum};
 use foldhash::HashMap;
 use pollcatch_format::{Poll, PollSample, Shortage, Source};
@@ -23,6 +24,7 @@ pub struct Starvation {
     /// The most workers of a runtime that it happened on, and that runtime's run.
     pub workers: u32,
     pub run: u64,
+    pub seen: Occurrences,
 }
 
 /// All that the polls add up to. Each list of causes has the most harm first.
@@ -38,6 +40,7 @@ pub struct Summary {
     /// The places of the time in which workers had no rest, though no poll was long. Then its longest stretch.
     pub busy: Vec<Cause>,
     pub busy_longest_ns: u64,
+    pub busy_seen: Occurrences,
     /// The polls that never ended, in order of process and start.
     pub stuck: Vec<Poll>,
     /// The allowed names that no poll passed through.
@@ -127,6 +130,7 @@ impl Ranking {
             starvation.polls += u64::from(judged.verdict == Verdict::Starved);
             starvation.max_ns = starvation.max_ns.max(judged.starved_ns);
             starvation.total_ns = sum([starvation.total_ns, judged.starved_ns]);
+            starvation.seen.add(poll.run, poll.end_unix_ns(), poll.duration_ns);
             starvation.kinds.add(poll.shortage, judged.starved_ns);
             (starvation.workers, starvation.run) = (starvation.workers, starvation.run).max((poll.workers, poll.run));
         }
@@ -163,6 +167,7 @@ impl Ranking {
 
     fn add_busy(&mut self, stretches: &Poll) {
         self.summary.busy_longest_ns = self.summary.busy_longest_ns.max(stretches.least_ns.unwrap_or(0));
+        self.summary.busy_seen.add(stretches.run, stretches.end_unix_ns(), stretches.duration_ns);
         let total = sum(stretches.samples.iter().map(|sample| sample.weight_ns));
         for sample in &stretches.samples {
             let shares: [(&PollSample, u64); 1] =

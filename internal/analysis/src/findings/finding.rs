@@ -1,6 +1,7 @@
 //! A finding and its evidence.
 
 use crate::causes::{Cause, Starvation};
+use crate::occurrences::Occurrences;
 use crate::tally::sum;
 use crate::text::stable_id;
 use crate::waits::{AwaitTotal, LabelTotal, Place, RequestPart, Trouble, Unpolled, WaitEvidence};
@@ -48,6 +49,7 @@ pub struct BusyRuntime<'a> {
     pub longest_ns: u64,
     /// The program's await that tasks came round to most often, if that was very often.
     pub hot_loop: Option<&'a AwaitTotal>,
+    pub seen: &'a Occurrences,
 }
 
 impl<'a> BusyRuntime<'a> {
@@ -116,6 +118,23 @@ impl Finding<'_> {
 
     pub fn trouble(&self) -> Option<Trouble> {
         if let Finding::Waits(evidence) = self { Some(evidence.trouble) } else { None }
+    }
+
+    /// In which processes it was seen, and when.
+    pub fn seen(&self) -> Occurrences {
+        match self {
+            Finding::Proven(proven) => {
+                let mut seen = Occurrences::default();
+                seen.add(proven.run, proven.unix_ns, 0);
+                seen
+            }
+            Finding::LongPolls(cause) => cause.seen.clone(),
+            Finding::Waits(evidence) => evidence.at.seen.clone(),
+            Finding::SlowAwait(slow) => slow.total.at.seen.clone(),
+            Finding::Unpolled(unpolled) => unpolled.child.seen.clone(),
+            Finding::Busy(busy) => busy.seen.clone(),
+            Finding::LackOfCpu(lack) => lack.starvation.seen.clone(),
+        }
     }
 
     /// The line to change, if there is one.

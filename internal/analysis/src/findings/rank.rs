@@ -128,7 +128,7 @@ impl Observed {
     pub fn busy(&self) -> Option<BusyRuntime<'_>> {
         let is_loop = |total: &&AwaitTotal| self.is_hot_loop(total) || self.request_loop(total).is_some();
         let hot_loop = self.awaits.iter().filter(is_loop).max_by_key(|total| total.count());
-        let mut busy = BusyRuntime { places: &self.polls.busy, longest_ns: 0, hot_loop };
+        let mut busy = BusyRuntime { places: &self.polls.busy, longest_ns: 0, hot_loop, seen: &self.polls.busy_seen };
         busy.longest_ns = self.polls.busy_longest_ns.min(busy.total_ns());
         (!busy.places.is_empty()).then_some(busy)
     }

@@ -1,6 +1,6 @@
 //! Picks from a stack the few frames that explain it.
 
-use crate::text::short_path;
+use crate::text::{counted, short_path};
 use pollcatch_stacks::Frame;
 use pollcatch_stacks::symbols::{Owner, closure_depth, crate_name, function, is_nameless, is_system, name, owner};
 use std::sync::Arc;
@@ -130,6 +130,51 @@ pub fn folded(stack: &[Arc<Frame>], culprit: Option<usize>, own: &[String]) -> V
     folded_lines(stack, culprit, own).into_iter().map(|line| line.text).collect()
 }
 
+/// One line of a folded stack.
+#[derive(PartialEq)]
+enum Row {
+    Shown(String),
+    /// Frames that are not the program's: whose each is.
+    Hidden(Vec<&'static str>),
+    Cut,
+}
+
+impl Row {
+    fn into_line(self) -> StackLine {
+        match self {
+            Row::Shown(text) => StackLine { kind: LineKind::Frame, text },
+            Row::Cut => StackLine { kind: LineKind::Hidden, text: "from (the stack is cut here)".into() },
+            Row::Hidden(owners) => {
+                let most_telling = ["unnamed", "library", "runtime"].into_iter().find(|owner| owners.contains(owner));
+                let frames = counted(owners.len() as u64, &format!("{} frame", most_telling.unwrap_or("std")));
+                StackLine { kind: LineKind::Hidden, text: format!("from ({frames})") }
+            }
+        }
+    }
+}
+
+fn push_hidden(rows: &mut Vec<Row>, owners: Vec<&'static str>) {
+    match rows.last_mut() {
+        Some(Row::Hidden(known)) => known.extend(owners),
+        _ => rows.push(Row::Hidden(owners)),
+    }
+}
+
+/// A closure has the name and the line of the function that handed it over, so only the outer of the two is kept.
+fn push_shown(rows: &mut Vec<Row>, text: String) {
+    let row = Row::Shown(text);
+    match &mut rows[..] {
+        [.., last] if *last == row => return,
+        [.., closure, Row::Hidden(between)] if *closure == row => {
+            let between = std::mem::take(between);
+            rows.truncate(rows.len() - 2);
+            push_hidden(rows, between);
+        }
+        _ => {}
+    }
+    rows.push(row);
+}
+
 /// A stack as a person reads it: the culprit, its callers outwards, and last what it was calling.
 ///
 /// Each run of frames that are not the program's becomes one line. Without a culprit, the innermost frames are shown.
@@ -146,26 +191,18 @@ pub fn folded_lines(stack: &[Arc<Frame>], culprit: Option<usize>, own: &[String]
         Owner::Library if frame.file.is_some() => Some("library"),
         _ => None,
     };
-    let same_run = |a: &Arc<Frame>, b: &Arc<Frame>| {
-        hidden_as(a).zip(hidden_as(b)).is_some_and(|(a, b)| (a == "unnamed") == (b == "unnamed"))
-    };
-    let mut lines = vec![line(LineKind::Frame, with_place(&stack[place]))];
-    for run in stack[place + 1..].chunk_by(same_run) {
-        let kinds = || run.iter().filter_map(|frame| hidden_as(frame));
-        lines.push(match kinds().min_by_key(|&kind| (kind != "library", kind == "std")) {
-            Some(kind) => line(
-                LineKind::Hidden,
-                format!("from ({})", crate::text::counted(run.len() as u64, &format!("{kind} frame"))),
-            ),
-            None if run[0].is_cut() => line(LineKind::Hidden, "from (the stack is cut here)".into()),
-            None => line(LineKind::Frame, format!("from {}", with_place(&run[0]))),
-        });
+    let mut rows = vec![Row::Shown(with_place(&stack[place]))];
+    for frame in &stack[place + 1..] {
+        match hidden_as(frame) {
+            Some(kind) => push_hidden(&mut rows, vec![kind]),
+            None if frame.is_cut() => {
+                rows.pop_if(|row| matches!(row, Row::Hidden(_)));
+                rows.push(Row::Cut);
+            }
+            None => push_shown(&mut rows, format!("from {}", with_place(frame))),
+        }
     }
-    lines.dedup();
-    // A closure has the name and the line of the function that handed it over.
-    while let Some(at) = lines.windows(3).position(|three| three[0] == three[2] && three[0].kind == LineKind::Frame) {
-        lines.remove(at);
-    }
+    let mut lines: Vec<StackLine> = rows.into_iter().map(Row::into_line).collect();
     if let Some((called, inner)) = calls(&stack[..place]).split_first() {
         let text = inner.iter().fold(format!("while in {called}"), |text, inner| format!("{text}, at {inner}"));
         lines.push(line(LineKind::Call, text));
@@ -188,6 +225,13 @@ mod tests {
             Arc::new(Frame { file: Some(file.into()), line, ..Frame::new("app", symbol) })
         };
         symbols.iter().map(frame).collect()
+    }
+
+    #[test]
+    fn folded_frames_on_both_sides_of_a_closure_are_one_row() {
+        let stack = stack_of(&[("app::work", 1), ("core::a", 1), ("app::f", 5), ("core::b", 1), ("app::f", 5)]);
+        let lines: Vec<String> = folded_lines(&stack, Some(0), &[]).into_iter().map(|line| line.text).collect();
+        assert_eq!(lines, ["app::work  src/main.rs:1", "from (2 std frames)", "from app::f  src/main.rs:5"]);
     }
 
     #[test]

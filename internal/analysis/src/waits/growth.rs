@@ -24,6 +24,7 @@ pub struct Growth {
     pub from: u64,
     pub to: u64,
     pub within_ns: u64,
+    pub end_unix_ns: i64,
 }
 
 impl History {
@@ -61,6 +62,7 @@ impl History {
                     from,
                     to,
                     within_ns: span as u64,
+                    end_unix_ns: end,
                 })
             },
         )

@@ -126,6 +126,7 @@ impl Awaited {
             Joins::Job => known(AwaitKind::Blocking, "a blocking job"),
             Joins::QueuedJob => known(AwaitKind::Blocking, "a thread of the blocking pool"),
             Joins::Unseen => known(AwaitKind::Other, "nothing that was seen"),
+            Joins::Unwakeable => known(AwaitKind::Other, "a wake that cannot come"),
             Joins::Nothing => Awaited::by_names(stack),
         }
     }

@@ -4,6 +4,7 @@ use super::kind::{Awaited, Parent};
 use super::live::{LiveAwait, live_awaits};
 use super::place::Place;
 use super::servers::is_served;
+use crate::occurrences::Occurrences;
 use crate::tally::sum;
 use crate::text::{Nanos, counted, printable};
 use foldhash::HashMap;
@@ -52,6 +53,7 @@ pub struct ParkedAt {
     pub longest_ns: u64,
     pub overdue: u64,
     pub overdue_ns: u64,
+    pub seen: Occurrences,
 }
 
 /// Whether this snapshot lacks the awaits of such a parent's children.
@@ -114,6 +116,7 @@ impl ParkedAt {
         let length = if self.count == 1 { format!("for {longest}") } else { format!("for up to {longest}") };
         match self.joins {
             Joins::Unseen => format!("{tasks} of {}, parked {length} with no await seen", self.place),
+            Joins::Unwakeable => format!("{tasks} of {}, parked {length} with no waker left", self.place),
             _ if self.hides_awaits => {
                 format!("{tasks} at {}, waiting {length} for {}, whose own awaits are not seen", self.place, self.what)
             }
@@ -161,7 +164,7 @@ fn rows_of(parked: &Parked, snapshot: &Snapshot, own: &[String]) -> Vec<ParkedAt
         if blank.parent == Some(Parent::Ours) && !hides_awaits {
             continue;
         }
-        let row = ParkedAt {
+        let mut row = ParkedAt {
             has_label: at.label.is_some(),
             is_certain,
             hides_awaits,
@@ -173,6 +176,7 @@ fn rows_of(parked: &Parked, snapshot: &Snapshot, own: &[String]) -> Vec<ParkedAt
             overdue_ns,
             ..blank
         };
+        row.seen.add(snapshot.run, snapshot.unix_ns, longest_ns);
         match rows.iter_mut().find(|known| known.key() == row.key()) {
             Some(known) if known.longest_ns < row.longest_ns => *known = row,
             Some(_) => {}
@@ -247,6 +251,7 @@ impl ParkedAt {
             *total = total.saturating_add(more);
         }
         self.longest_ns = self.longest_ns.max(other.longest_ns);
+        self.seen.absorb(&other.seen);
     }
 }
 

@@ -227,7 +227,7 @@ impl AwaitProfile {
                     at = describer.describe(&stack, Joins::Nothing).clone();
                 }
             }
-            WaitEnd::Unpolled => return self.add_unpolled(at, other, &ended.lengths),
+            WaitEnd::Unpolled => return self.add_unpolled(at, other, ended, snapshot),
             WaitEnd::Profiled => {
                 let key = (ended.label.clone().unwrap_or_default(), at.place);
                 if self.profiled.len() < MAX_AWAITS || self.profiled.contains_key(&key) {
@@ -254,6 +254,7 @@ impl AwaitProfile {
             total.labels.add(Arc::clone(label), total_ns);
         }
         let max_unix_ns = snapshot.unix_ns.saturating_sub_unsigned(ended.max_ago_ns);
+        total.at.seen.add(snapshot.run, max_unix_ns, max_ns);
         total.add_interlude(Interlude {
             end_unix_ns: snapshot.unix_ns,
             count,
@@ -264,12 +265,14 @@ impl AwaitProfile {
         });
     }
 
-    fn add_unpolled(&mut self, child: ParkedAt, task: ParkedAt, lengths: &Histogram) {
+    fn add_unpolled(&mut self, child: ParkedAt, task: ParkedAt, ended: &EndedAwaits, snapshot: &Snapshot) {
         let key = (child.place.clone(), task.place.clone());
         if self.unpolled.len() < MAX_AWAITS || self.unpolled.contains_key(&key) {
             let unpolled =
                 self.unpolled.entry(key).or_insert_with(|| Unpolled { child, task, lengths: Lengths::default() });
-            unpolled.lengths.add_histogram(lengths);
+            unpolled.lengths.add_histogram(&ended.lengths);
+            let end_unix_ns = snapshot.unix_ns.saturating_sub_unsigned(ended.max_ago_ns);
+            unpolled.child.seen.add(snapshot.run, end_unix_ns, ended.lengths.max_ns);
         }
     }
 
@@ -302,7 +305,7 @@ impl AwaitProfile {
 
     /// Each task counts once, at the program's own await if it has one.
     fn add_open(&mut self, parked: &Parked, snapshot: &Snapshot, describer: &mut Describer) {
-        let live = live_awaits(parked).into_iter().filter(|live| live.is_certain && live.at.joins != Joins::Unseen);
+        let live = live_awaits(parked).into_iter().filter(|live| live.is_certain && live.at.joins.has_await());
         let described = live.map(|live| (live.at, describer.describe(&live.at.stack, live.at.joins).clone()));
         let best = described.min_by_key(|(_, at)| (at.is_deadline, !at.place.is_own, at.is_for_work));
         // Those that have ended since the tasks were read are counted among the ended waits.
@@ -314,6 +317,7 @@ impl AwaitProfile {
         let others = ((total_ns - max_ns) / (count - 1).max(1), count - 1);
         total.lengths.add_histogram(&Histogram { buckets: vec![others, (max_ns, 1)], total_ns, max_ns });
         total.unfinished = sum([total.unfinished, count]);
+        total.at.seen.add(snapshot.run, snapshot.unix_ns, max_ns);
         if let Some(label) = &open.label {
             total.labels.add(Arc::clone(label), total_ns);
         }

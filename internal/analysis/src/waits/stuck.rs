@@ -10,7 +10,7 @@ use pollcatch_format::{Joins, STUCK_NS, Snapshot};
 use pollcatch_tokio_abi::names::AwaitKind;
 
 /// A wait is far longer than its line's if it is this many times the longest that has ended there.
-const FAR_LONGER: u64 = 10;
+pub const FAR_LONGER: u64 = 10;
 /// A line has a history once this many waits have ended there.
 const MIN_HISTORY: u64 = 5;
 /// Nothing is being released if this many waits in a row have been cancelled, after a second in all.
@@ -160,7 +160,7 @@ fn elsewhere(waits: &Waits, listing: &Listing) -> Vec<WaitEvidence> {
     };
     let rows = by_line(listing, is_for_answer);
     let mut all: Vec<WaitEvidence> = Vec::new();
-    for row in rows.iter().filter(|row| row.joins != Joins::Unseen) {
+    for row in rows.iter().filter(|row| row.joins.has_await()) {
         let ended = sum(waits.profile.ended_at(row).map(|total| total.lengths.count));
         let usual_ns = waits.profile.ended_at(row).map(|total| total.lengths.max).max().unwrap_or(0);
         if ended < MIN_HISTORY || row.longest_ns < usual_ns.saturating_mul(FAR_LONGER) {

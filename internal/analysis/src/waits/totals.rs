@@ -128,6 +128,7 @@ impl Waits {
             queue.held_over.add(place, total);
         }
         let end_unix_ns = unix_ns.saturating_sub_unsigned(waited.max_ago_ns);
+        queue.at.seen.add(run, end_unix_ns, waited.max_ns);
         let episode =
             Episode { run, place: queue.at.place.clone(), what: queue.at.what, end_unix_ns, length_ns: waited.max_ns };
         if self.episodes.len() < MAX_EPISODES {
@@ -174,7 +175,10 @@ impl Waits {
                 } else if !live.is_certain && at.joins != Joins::QueuedJob {
                     self.add_uncertain(&at.stack, at.longest_ns);
                 } else if let Some(queue) = self.queue(&at.stack, at.joins) {
-                    queue.longest_ns = queue.longest_ns.max(at.longest_ns);
+                    if at.longest_ns > queue.longest_ns {
+                        queue.longest_ns = at.longest_ns;
+                        queue.at.seen.add(snapshot.run, snapshot.unix_ns, at.longest_ns);
+                    }
                 }
                 if (live.is_certain || has_no_certain) && parent != Some(Parent::Ours) {
                     places.insert(place);

@@ -4,13 +4,15 @@ use super::evidence::{MAX_INVOLVED, Relation, Trouble, WaitEvidence, notable};
 use super::listing::{Listing, ParkedAt};
 use super::stuck;
 use super::totals::{Queue, Waits};
-use crate::sum;
+use crate::{Occurrences, sum};
 use pollcatch_format::{Joins, STUCK_NS};
 use pollcatch_tokio_abi::names::AwaitKind;
 use std::cmp::Reverse;
 
 /// Clients take up to this long to connect to a service that has just started.
 const RAMP_UP_NS: u64 = 60_000_000_000;
+/// One task that parks for good may be meant to, as to keep a guard alive.
+const MIN_UNWAKEABLE: u64 = 2;
 
 impl Waits {
     /// Worst first. `period_ns` is the time recorded, and `threshold_ns` the length of a long poll.
@@ -41,7 +43,9 @@ impl Waits {
         let mut queues: Vec<&Queue> = self.queues().filter(|queue| queue.at.kind == AwaitKind::Blocking).collect();
         queues.sort_by_key(|queue| Reverse(queue.lengths.total.max(queue.longest_ns)));
         let mut all = Queue { at: queues.first()?.at.clone(), ..Queue::default() };
+        all.at.seen = Occurrences::default();
         for queue in &queues {
+            all.at.seen.absorb(&queue.at.seen);
             all.lengths.absorb(&queue.lengths);
             all.longest_ns = all.longest_ns.max(queue.longest_ns);
         }
@@ -74,7 +78,9 @@ impl Waits {
                 let Some(row) = rows.max_by_key(|row| row.count.saturating_add(row.woken)) else { continue };
                 let is_ramp_up = row.kind == AwaitKind::Io && growth.within_ns < RAMP_UP_NS;
                 if !is_ramp_up && leaks.iter().all(|known| known.at.place != *place) {
-                    let blank = WaitEvidence::new(Trouble::Leak, row);
+                    let mut blank = WaitEvidence::new(Trouble::Leak, row);
+                    blank.at.seen = Occurrences::default();
+                    blank.at.seen.add(process.latest.run, growth.end_unix_ns, growth.within_ns);
                     leaks.push(WaitEvidence {
                         count: growth.to,
                         max_ns: row.longest_ns,
@@ -82,6 +88,15 @@ impl Waits {
                         ..blank
                     });
                 }
+            }
+        }
+        for row in listing.rows.iter().filter(|row| row.joins == Joins::Unwakeable && row.count >= MIN_UNWAKEABLE) {
+            if leaks.iter().all(|known| known.at.place != row.place) {
+                leaks.push(WaitEvidence {
+                    count: row.count,
+                    max_ns: row.longest_ns,
+                    ..WaitEvidence::new(Trouble::Leak, row)
+                });
             }
         }
         leaks.sort_by(|a, b| a.at.place.cmp(&b.at.place));

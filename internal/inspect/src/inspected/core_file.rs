@@ -1,7 +1,7 @@
 //! A core file, from the kernel or from `gcore`.
 
 use super::memory::Memory;
-use super::parts::{Architecture, MappedFile, Registers, Target, Thread};
+use super::parts::{Architecture, InspectedThread, MappedFile, Target, ThreadRegisters};
 use object::elf::{self, FileHeader64};
 use object::read::elf::{FileHeader, ProgramHeader};
 use object::{LittleEndian as LE, ReadCache};
@@ -24,7 +24,7 @@ fn words(bytes: &[u8]) -> Vec<u64> {
     bytes.as_chunks::<8>().0.iter().map(|word| u64::from_le_bytes(*word)).collect()
 }
 
-fn thread(status: &[u8], architecture: Architecture) -> Option<Thread> {
+fn thread(status: &[u8], architecture: Architecture) -> Option<InspectedThread> {
     let words = words(status);
     let register = |index: usize| words.get(FIRST_REGISTER + index).copied();
     let (pc, argument, all) = match architecture {
@@ -33,8 +33,8 @@ fn thread(status: &[u8], architecture: Architecture) -> Option<Thread> {
         }
         Architecture::Aarch64 => (register(32)?, register(0), std::array::from_fn(register)),
     };
-    let registers = Registers { pc, sp: all[architecture.sp()]?, all };
-    Some(Thread { id: *words.get(ID_WORD)? as u32, name: String::new(), registers: Some(registers), argument })
+    let registers = ThreadRegisters { pc, sp: all[architecture.sp()]?, all };
+    Some(InspectedThread { id: *words.get(ID_WORD)? as u32, name: String::new(), registers: Some(registers), argument })
 }
 
 /// The note has a count and the size of a page, then each mapping's start, end and offset, and then their paths.

@@ -6,22 +6,22 @@ mod parts;
 mod process;
 
 pub(crate) use memory::Memory;
-pub(crate) use parts::{Architecture, Registers, Target, Thread};
+pub(crate) use parts::{Architecture, InspectedThread, Target, ThreadRegisters};
 pub(crate) use process::describe_socket;
 
 use std::path::PathBuf;
 
 #[derive(Clone, Debug)]
-pub enum Source {
+pub enum DumpSource {
     Process(u32),
     Core(PathBuf),
 }
 
-impl Source {
+impl DumpSource {
     pub(crate) fn open(&self) -> Result<Target, String> {
         match self {
-            Source::Process(id) => process::open(*id),
-            Source::Core(path) => core_file::open(path).map_err(|problem| format!("{}: {problem}", path.display())),
+            DumpSource::Process(id) => process::open(*id),
+            DumpSource::Core(path) => core_file::open(path).map_err(|problem| format!("{}: {problem}", path.display())),
         }
     }
 }

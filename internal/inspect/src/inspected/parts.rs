@@ -28,7 +28,7 @@ impl Architecture {
 
 /// The kernel shows only the program counter and the stack pointer of a thread that is not stopped.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Registers {
+pub(crate) struct ThreadRegisters {
     pub(crate) pc: u64,
     pub(crate) sp: u64,
     /// By the numbers that DWARF gives them.
@@ -36,11 +36,11 @@ pub(crate) struct Registers {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Thread {
+pub(crate) struct InspectedThread {
     pub(crate) id: u32,
     pub(crate) name: String,
     /// `None` for one that is on a CPU.
-    pub(crate) registers: Option<Registers>,
+    pub(crate) registers: Option<ThreadRegisters>,
     /// The first argument of the system call that it is blocked in. For a futex, that is the lock's address.
     pub(crate) argument: Option<u64>,
 }
@@ -63,7 +63,7 @@ pub(crate) struct Target {
     pub(crate) files: Vec<MappedFile>,
     /// The address of the program's entry point.
     pub(crate) entry: u64,
-    pub(crate) threads: Vec<Thread>,
+    pub(crate) threads: Vec<InspectedThread>,
     /// `None` for a core file.
     pub(crate) process_id: Option<u32>,
     pub(crate) notes: Vec<String>,

@@ -1,7 +1,7 @@
 //! A running process, through `/proc`. Nothing here stops it, signals it or attaches to it.
 
 use super::memory::Memory;
-use super::parts::{Architecture, MappedFile, Registers, Target, Thread};
+use super::parts::{Architecture, InspectedThread, MappedFile, Target, ThreadRegisters};
 use procfs::process::{FDTarget, MMPermissions, MMapPath, MemoryPageFlags, PageInfo, Process, Syscall};
 use std::io::ErrorKind;
 use std::ops::Range;
@@ -44,16 +44,16 @@ fn in_use(process: &Process, addresses: Range<u64>) -> Vec<Range<u64>> {
     runs
 }
 
-fn threads(process: &Process) -> Vec<Thread> {
+fn threads(process: &Process) -> Vec<InspectedThread> {
     let mut threads = Vec::new();
     for task in process.tasks().into_iter().flatten().flatten() {
         let (mut registers, mut argument) = (None, None);
         if let Ok(Syscall::Blocked { argument_registers, stack_pointer, program_counter, .. }) = task.syscall() {
-            registers = Some(Registers { pc: program_counter, sp: stack_pointer, all: [None; 32] });
+            registers = Some(ThreadRegisters { pc: program_counter, sp: stack_pointer, all: [None; 32] });
             argument = Some(argument_registers[0]);
         }
         let name = task.stat().map(|stat| stat.comm).unwrap_or_default();
-        threads.push(Thread { id: task.tid as u32, name, registers, argument });
+        threads.push(InspectedThread { id: task.tid as u32, name, registers, argument });
     }
     threads
 }

@@ -28,22 +28,25 @@ pub(super) struct Holding {
 }
 
 #[derive(Default)]
-pub(super) struct Primitive {
+pub(super) struct AwaitedPrimitive {
     pub(super) waits: Option<Waiting>,
     pub(super) holds: Option<Holding>,
     /// A socket's resource, and its descriptor.
     pub(super) descriptor: Option<(u64, i32)>,
 }
 
-fn waits_if(is_waiting: bool, wanted: (AwaitKind, &'static str), resource: u64, detail: Detail) -> Primitive {
-    Primitive {
+fn waits_if(is_waiting: bool, wanted: (AwaitKind, &'static str), resource: u64, detail: Detail) -> AwaitedPrimitive {
+    AwaitedPrimitive {
         waits: is_waiting.then_some(Waiting { wanted: Some(wanted), resource, detail }),
-        ..Primitive::default()
+        ..AwaitedPrimitive::default()
     }
 }
 
-fn holds(kind: AwaitKind, what: &'static str, resource: u64, out: Option<u64>) -> Primitive {
-    Primitive { holds: Some(Holding { kind, what, guard: None, resource, amount: 1, out }), ..Primitive::default() }
+fn holds(kind: AwaitKind, what: &'static str, resource: u64, out: Option<u64>) -> AwaitedPrimitive {
+    AwaitedPrimitive {
+        holds: Some(Holding { kind, what, guard: None, resource, amount: 1, out }),
+        ..AwaitedPrimitive::default()
+    }
 }
 
 fn semaphore_in<'a>(value: &Value<'a>) -> Option<Value<'a>> {
@@ -51,26 +54,26 @@ fn semaphore_in<'a>(value: &Value<'a>) -> Option<Value<'a>> {
     lock.find(|inner| inner.of.role == Some(Role::Semaphore))
 }
 
-fn acquire(value: &Value<'_>) -> Option<Primitive> {
+fn acquire(value: &Value<'_>) -> Option<AwaitedPrimitive> {
     let is_real =
         value.field("semaphore")?.pointee().is_some_and(|semaphore| value.memory.word(semaphore.address).is_some());
     if value.field("queued")?.number()? != 1 || !is_real {
-        return Some(Primitive::default());
+        return Some(AwaitedPrimitive::default());
     }
     let (wanted, lacking) = (value.field("num_permits")?.number()?, value.field("node")?.field("state")?.number()?);
     let detail = Detail::Permits { wanted: wanted as u32, given: wanted.saturating_sub(lacking) as u32 };
     let resource = value.field("semaphore")?.number()?;
-    Some(Primitive { waits: Some(Waiting { wanted: None, resource, detail }), ..Primitive::default() })
+    Some(AwaitedPrimitive { waits: Some(Waiting { wanted: None, resource, detail }), ..AwaitedPrimitive::default() })
 }
 
-fn guard(value: &Value<'_>, guard: Guard) -> Option<Primitive> {
+fn guard(value: &Value<'_>, guard: Guard) -> Option<AwaitedPrimitive> {
     let pointer = ["s", "lock", "sem"].iter().find_map(|name| value.field(name))?;
     // The lock of a guard that has been dropped may have been freed.
     let Some(semaphore) = pointer.pointee().and_then(|lock| semaphore_in(&lock)) else {
-        return Some(Primitive::default());
+        return Some(AwaitedPrimitive::default());
     };
     let Some(free) = semaphore.field("permits")?.number().map(|bits| bits >> tokio::PERMIT_SHIFT) else {
-        return Some(Primitive::default());
+        return Some(AwaitedPrimitive::default());
     };
     let (what, amount, total) = match guard {
         Guard::Mutex => ("a tokio Mutex", 1, Some(1)),
@@ -83,11 +86,11 @@ fn guard(value: &Value<'_>, guard: Guard) -> Option<Primitive> {
     };
     let out = total.map(|total: u64| total.saturating_sub(free));
     let holding = Holding { kind: guard.kind(), what, guard: Some(guard), resource: semaphore.address, amount, out };
-    Some(Primitive { holds: (amount > 0).then_some(holding), ..Primitive::default() })
+    Some(AwaitedPrimitive { holds: (amount > 0).then_some(holding), ..AwaitedPrimitive::default() })
 }
 
 /// The guard of the `Mutex` that a variable leads to, if the word at `address` points to that lock.
-pub(super) fn guard_of(variable: &Value<'_>, address: u64) -> Option<Primitive> {
+pub(super) fn guard_of(variable: &Value<'_>, address: u64) -> Option<AwaitedPrimitive> {
     let mut reached = std::iter::successors(variable.pointee(), Value::pointee).take(MAX_POINTERS_TO_LOCK);
     let lock = reached.find(|value| value.of.path == tokio::MUTEX)?;
     if variable.memory.word(address)? != lock.address {
@@ -100,8 +103,8 @@ pub(super) fn guard_of(variable: &Value<'_>, address: u64) -> Option<Primitive> 
     Some(primitive)
 }
 
-fn oneshot(value: &Value<'_>, role: Role) -> Option<Primitive> {
-    let Some(inner) = value.field("inner")?.pointee() else { return Some(Primitive::default()) };
+fn oneshot(value: &Value<'_>, role: Role) -> Option<AwaitedPrimitive> {
+    let Some(inner) = value.field("inner")?.pointee() else { return Some(AwaitedPrimitive::default()) };
     let state = inner.field("state")?.number().unwrap_or(tokio::ONESHOT_IS_OVER);
     let is_open = state & tokio::ONESHOT_IS_OVER == 0;
     Some(if role == Role::OneshotSender {
@@ -117,8 +120,8 @@ fn oneshot(value: &Value<'_>, role: Role) -> Option<Primitive> {
     })
 }
 
-fn channel(value: &Value<'_>, role: Role) -> Option<Primitive> {
-    let Some(channel) = value.field("inner")?.pointee() else { return Some(Primitive::default()) };
+fn channel(value: &Value<'_>, role: Role) -> Option<AwaitedPrimitive> {
+    let Some(channel) = value.field("inner")?.pointee() else { return Some(AwaitedPrimitive::default()) };
     let senders = channel.field("tx_count")?.number().unwrap_or(0);
     if role == Role::ChannelSender {
         return Some(holds(AwaitKind::Message, "a sender of a channel", channel.address, Some(senders)));
@@ -130,26 +133,26 @@ fn channel(value: &Value<'_>, role: Role) -> Option<Primitive> {
     // An unbounded channel has no semaphore.
     let room = semaphore_in(&channel)
         .map(|semaphore| holds(AwaitKind::Room, "the receiver of a channel", semaphore.address, Some(1)));
-    Some(Primitive { waits, ..room.unwrap_or_default() })
+    Some(AwaitedPrimitive { waits, ..room.unwrap_or_default() })
 }
 
-fn sleep(value: &Value<'_>) -> Option<Primitive> {
+fn sleep(value: &Value<'_>) -> Option<AwaitedPrimitive> {
     let deadline = value.find_field("deadline")?;
     let (seconds, nanos) = (deadline.find_field("tv_sec")?.number()?, deadline.find_field("tv_nsec")?.number()?);
     let detail = Detail::Deadline { nanos: seconds.saturating_mul(1_000_000_000).saturating_add(nanos) };
     Some(waits_if(value.has_waker(), (AwaitKind::Timer, "a timer"), 0, detail))
 }
 
-fn socket(value: &Value<'_>) -> Option<Primitive> {
+fn socket(value: &Value<'_>) -> Option<AwaitedPrimitive> {
     let Some(shared) = value.field("registration")?.field("shared")?.pointee() else {
-        return Some(Primitive::default());
+        return Some(AwaitedPrimitive::default());
     };
     let descriptor = value.field("io")?.find_field("fd").and_then(|fd| fd.number());
     let waits = waits_if(shared.field("waiters")?.has_waker(), (AwaitKind::Io, "I/O"), shared.address, Detail::None);
-    Some(Primitive { descriptor: descriptor.map(|fd| (shared.address, fd as i32)), ..waits })
+    Some(AwaitedPrimitive { descriptor: descriptor.map(|fd| (shared.address, fd as i32)), ..waits })
 }
 
-pub(super) fn read(value: &Value<'_>, role: Role) -> Option<Primitive> {
+pub(super) fn read(value: &Value<'_>, role: Role) -> Option<AwaitedPrimitive> {
     match role {
         Role::Acquire => acquire(value),
         Role::Guard(kind) => guard(value, kind),
@@ -175,7 +178,7 @@ pub(super) fn read(value: &Value<'_>, role: Role) -> Option<Primitive> {
             value.field("scheduled_io")?.number()?,
             Detail::None,
         )),
-        Role::Semaphore | Role::BlockingJob => Some(Primitive::default()),
+        Role::Semaphore | Role::BlockingJob => Some(AwaitedPrimitive::default()),
     }
 }
 
@@ -192,9 +195,9 @@ pub(super) fn blocking_lock(path: &str) -> Option<&'static str> {
 }
 
 /// Each of those locks has a word that is zero while it is free.
-pub(super) fn blocking_guard(value: &Value<'_>, what: &'static str) -> Option<Primitive> {
+pub(super) fn blocking_guard(value: &Value<'_>, what: &'static str) -> Option<AwaitedPrimitive> {
     let pointer = ["lock", "inner_lock", "mutex", "rwlock", "raw"].iter().find_map(|name| value.field(name))?;
-    let Some(lock) = pointer.pointee() else { return Some(Primitive::default()) };
+    let Some(lock) = pointer.pointee() else { return Some(AwaitedPrimitive::default()) };
     let word = ["futex", "state"]
         .iter()
         .find_map(|name| lock.field("inner").or(lock.field("raw")).unwrap_or(lock.clone()).find_field(name))?;

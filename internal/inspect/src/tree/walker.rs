@@ -1,6 +1,6 @@
 //! The walk through one future.
 
-use super::primitives::{self, Primitive, Waiting};
+use super::primitives::{self, AwaitedPrimitive, Waiting};
 use super::sites::{Keeper, Sites, StackId};
 use crate::model::{Detail, Hold, HoldSite, OpenAwait};
 use crate::types::{Member, Shape, Type, Types};
@@ -330,8 +330,8 @@ impl TreeWalker {
         });
     }
 
-    fn add_primitive(&mut self, value: &Value<'_>, primitive: Option<Primitive>, at: &Position) {
-        let Some(Primitive { waits, holds, descriptor }) = primitive else {
+    fn add_primitive(&mut self, value: &Value<'_>, primitive: Option<AwaitedPrimitive>, at: &Position) {
+        let Some(AwaitedPrimitive { waits, holds, descriptor }) = primitive else {
             if value.memory.number(value.address, 1).is_some() {
                 self.unknown_layouts.insert(value.of.path.clone());
             }

@@ -2,7 +2,7 @@
 
 use super::model::{EntryId, Shape, Type};
 use super::parse::{DebugEntry, Types};
-use crate::inspected::Registers;
+use crate::inspected::ThreadRegisters;
 use gimli::{AttributeValue, Expression, Operation, constants as dw};
 use pollcatch_stacks::symbols::{DebugUnit, Section};
 use std::rc::Rc;
@@ -41,7 +41,7 @@ impl Types {
         &self,
         id: EntryId,
         expression: Expression<Section>,
-        frame: &Registers,
+        frame: &ThreadRegisters,
         base: Option<u64>,
     ) -> Option<Whereabouts> {
         let register = |number: gimli::Register| *frame.all.get(usize::from(number.0))?;
@@ -70,7 +70,7 @@ impl Types {
     }
 
     /// The variables of each `block_on` in this frame, or what they point to, with any addresses. The innermost is first.
-    pub(crate) fn block_on_variables(&self, frame: &Registers) -> Vec<(Option<u64>, Rc<Type>)> {
+    pub(crate) fn block_on_variables(&self, frame: &ThreadRegisters) -> Vec<(Option<u64>, Rc<Type>)> {
         let (pc, mut found) = (frame.pc.wrapping_sub(self.bias), Vec::new());
         let Some(mut scope) = self.index.function_at(pc) else { return found };
         let base = self.entry(scope).and_then(|entry| entry.attr_value(dw::DW_AT_frame_base)?.exprloc_value());

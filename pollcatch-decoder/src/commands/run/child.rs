@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitId, WaitIdOptions, WaitOptions, WaitStatus};
 use signal_hook::consts::{
-    SIGALRM, SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2, SIGWINCH,
+    SIGALRM, SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGSYS, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2, SIGWINCH,
 };
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
@@ -122,6 +122,10 @@ pub(super) fn run(command: &mut Command, before_interrupt: impl Fn()) -> Result<
 impl ChildEnd {
     pub(super) fn is_success(&self) -> bool {
         self.status.exit_status() == Some(0)
+    }
+
+    pub(super) fn was_killed_by_seccomp(&self) -> bool {
+        self.status.terminating_signal() == Some(SIGSYS)
     }
 
     /// The program's exit status. If a signal ended it, the same signal ends us.

@@ -2,7 +2,7 @@
 
 use crate::commands::follow::Follower;
 use pollcatch_format::{DumpV1, Proven, STUCK_NS};
-use pollcatch_inspect::{Hang, Proof, Source, words};
+use pollcatch_inspect::{DumpSource, Hang, Proof, words};
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -21,14 +21,14 @@ const FIRST_CHUNK_LEN: usize = 256 << 10;
 ///
 /// Any failure costs only those findings, as when the program has no debug types or may not be traced.
 pub(super) fn dump_into(file: &Path, process_id: u32, debug: &[PathBuf]) -> Option<()> {
-    let dump = pollcatch_inspect::dump(&Source::Process(process_id), debug, &[]).ok()?;
+    let dump = pollcatch_inspect::dump(&DumpSource::Process(process_id), debug, &[]).ok()?;
     // What was proved before stands if the process has ended meanwhile.
     std::fs::read_link(format!("/proc/{process_id}/exe")).ok()?;
     let unix_ns = SystemTime::UNIX_EPOCH.elapsed().ok()?.as_nanos() as i64;
     let proven = |proof: &Proof| {
         let (place, is_final) = (proof.at_fault[0].place(&dump.tasks), matches!(proof.hang, Hang::Deadlock));
         let (file, line) = (place.file.as_deref().unwrap_or_default().into(), place.line.unwrap_or(0));
-        Proven { unix_ns, is_final, function: place.function, file, line, text: words::of_proof(proof, &dump) }
+        Proven { run: 0, unix_ns, is_final, function: place.function, file, line, text: words::of_proof(proof, &dump) }
     };
     // A task that only waits for ever, as at `pending()`, may be meant to.
     let mut findings = dump.proofs.iter().filter(|proof| proof.hang != Hang::Unwakeable).map(proven);

@@ -189,11 +189,10 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
 
     let enrolled = read_roster(&roster);
     drop(scratch);
-    let verdict =
-        conclude(&arguments, &enrolled, recordings(&live, start), ended.has_survivors).unwrap_or_else(|error| {
-            output::say("error", &format!("{error:#}"));
-            ExitCode::FAILURE
-        });
+    let verdict = conclude(&arguments, &enrolled, recordings(&live, start), &ended).unwrap_or_else(|error| {
+        output::say("error", &format!("{error:#}"));
+        ExitCode::FAILURE
+    });
     Ok(if arguments.is_gate() && ended.is_success() { verdict } else { ended.imitate() })
 }
 
@@ -201,7 +200,7 @@ fn conclude(
     arguments: &Arguments,
     enrolled: &[Enrolled],
     files: Vec<(PathBuf, u32)>,
-    has_survivors: bool,
+    ended: &child::ChildEnd,
 ) -> Result<ExitCode> {
     // Another `run` may be using the same folder.
     let is_ours = |process_id: u32| enrolled.iter().any(|process| process.process_id == process_id);
@@ -220,13 +219,19 @@ fn conclude(
     for problem in problems.iter() {
         output::say("warning", problem);
     }
-    if has_survivors {
+    if ended.has_survivors {
         let message = format!(
             "the program has left processes running. Each is recorded to {}, or beside it, unless it was forked after its \
              parent's first task: keep such a daemon in the foreground",
             arguments.output.display()
         );
         output::say("note", &message);
+    }
+    if ended.was_killed_by_seccomp() {
+        let message = "the program died of SIGSYS, so a seccomp filter refused a system call. That may have been one of \
+                       pollcatch's: allow those under \"System calls\" in docs/limits.md";
+        ensure!(!files.is_empty(), message);
+        output::say("warning", message);
     }
     if files.is_empty() {
         bail!(

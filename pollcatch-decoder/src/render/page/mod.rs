@@ -5,6 +5,7 @@ mod timeline;
 pub use timeline::Timeline;
 
 use crate::model::{Diff, Report};
+use pollcatch_analysis::Coverage;
 use pollcatch_analysis::causes::Summary;
 use pollcatch_analysis::text::printable;
 use serde::Serialize;
@@ -65,6 +66,7 @@ pub fn write_report(
     out: &mut dyn Write,
     report: &Report,
     summary: &Summary,
+    coverage: &Coverage,
     timeline: Timeline,
     own: &[String],
 ) -> io::Result<()> {
@@ -75,7 +77,7 @@ pub fn write_report(
         timeline: timeline::Drawn,
     }
 
-    let timeline = timeline.draw(summary, report.period.start_unix_ns, own);
+    let timeline = timeline.draw(summary, coverage, report.period.start_unix_ns, own);
     write(out, "Slow and stuck tasks", include_str!("report.html"), &REPORT_SCRIPTS, &Data { report, timeline })
 }
 

@@ -4,7 +4,7 @@ use foldhash::HashMap;
 use pollcatch_analysis::causes::{Part, Places, Summary};
 use pollcatch_analysis::findings::words::{self, HolderPlace};
 use pollcatch_analysis::text::{Nanos, short_path};
-use pollcatch_analysis::{PollExt, Tally, Verdict, scale, sum};
+use pollcatch_analysis::{Coverage, PollExt, Tally, Verdict, scale, sum};
 use pollcatch_format::{Holder, Poll};
 use pollcatch_stacks::symbols::{self, Owner};
 use pollcatch_stacks::{Frame, Stack};
@@ -39,6 +39,13 @@ pub struct Timeline {
 }
 
 #[derive(Serialize)]
+struct ThreadJson {
+    name: String,
+    /// `None` if all the recordings are of one process.
+    process: Option<String>,
+}
+
+#[derive(Serialize)]
 struct FrameJson {
     name: String,
     place: Option<String>,
@@ -60,7 +67,9 @@ pub(super) struct Drawn {
     polls: Vec<PollRow>,
     /// How many there were before the cut.
     all_polls: u64,
-    threads: Vec<String>,
+    threads: Vec<ThreadJson>,
+    /// By rank, each cause's harm for each nanosecond of its own time.
+    harm_rates: Vec<f64>,
     facts: Vec<String>,
     frames: Vec<FrameJson>,
     stacks: Vec<StackJson>,
@@ -83,8 +92,10 @@ impl<K: Eq + Hash, V> Numbering<K, V> {
 }
 
 fn facts(poll: &Poll, verdict: Verdict) -> String {
+    let activity = if verdict == Verdict::Starved { poll.shortage.to_string() } else { poll.activity.to_string() };
     let facts = [
-        Some(if verdict == Verdict::Starved { poll.shortage.to_string() } else { poll.activity.to_string() }),
+        Some(words::of_parts(poll).unwrap_or(activity)),
+        (poll.excused_ns > 0).then(|| format!("{} of it is excused", Nanos(poll.excused_ns))),
         poll.wait().filter(|_| verdict != Verdict::Starved).map(|wait| format!("waited {wait}")),
         poll.least_ns.map(|least| format!("the length is an estimate, and at least {}", Nanos(least))),
         poll.label.as_ref().map(|label| format!("labelled {label}")),
@@ -130,7 +141,7 @@ impl Timeline {
         self.kept.truncate(MAX_POLLS);
     }
 
-    pub(super) fn draw(mut self, summary: &Summary, origin_unix_ns: i64, own: &[String]) -> Drawn {
+    pub(super) fn draw(mut self, summary: &Summary, coverage: &Coverage, origin_unix_ns: i64, own: &[String]) -> Drawn {
         self.cut();
         self.kept.sort_by(|a, b| (&a.thread, a.start_unix_ns).cmp(&(&b.thread, b.start_unix_ns)));
         let ranks: HashMap<usize, usize> =
@@ -166,11 +177,24 @@ impl Timeline {
             let text = holders.fold(poll.facts, |facts, holder| facts + "\n" + &holder);
             let name = format!("{} {}", poll.thread.2.as_deref().unwrap_or("thread"), poll.thread.1);
             let (thread, start_ms) = (
-                threads.number((poll.thread.0, poll.thread.1), || name),
+                threads.number((poll.thread.0, poll.thread.1), || ThreadJson {
+                    name,
+                    process: coverage.process_name(poll.thread.0),
+                }),
                 poll.start_unix_ns.saturating_sub(origin_unix_ns) as f64 / 1e6,
             );
             polls.push(PollRow(start_ms, poll.ns, thread, facts.number(text.clone(), || text), poll.finished, shares));
         }
-        Drawn { polls, all_polls: self.all, threads: threads.1, facts: facts.1, frames: frames.1, stacks: stacks.1 }
+        let harm_rates =
+            summary.causes.iter().map(|cause| cause.harm_ns() as f64 / cause.lengths.total.max(1) as f64).collect();
+        Drawn {
+            polls,
+            harm_rates,
+            all_polls: self.all,
+            threads: threads.1,
+            facts: facts.1,
+            frames: frames.1,
+            stacks: stacks.1,
+        }
     }
 }

@@ -497,8 +497,8 @@ impl RecordingWriter {
             (self.covered, self.unflushed) = (totals, (Vec::new(), 0));
         }
         if how != Close::Flush {
-            // After a failed rotation, the next file gets the unflushed polls.
-            self.journal.close(is_whole || how == Close::Rotate);
+            // After a failure the next file gets the unflushed polls too, but that file may never be written.
+            self.journal.close(is_whole);
             self.journal.restart();
         } else if is_whole {
             self.after_flush();

@@ -31,26 +31,26 @@ const MAX_WAITING: usize = 4096;
 const UNSENT: &str = ".unsent";
 
 /// It waits on the disk, where the budget may delete it.
-struct Waiting {
+struct WaitingFile {
     file: PathBuf,
     folder: String,
     refusals: u32,
 }
 
-impl Waiting {
+impl WaitingFile {
     fn marker(&self) -> PathBuf {
         self.file.with_file_name(format!(".{}{UNSENT}", self.file.file_name().unwrap_or_default().display()))
     }
 
     /// The files that earlier processes left beside this live one.
-    fn left_beside(live: &Path) -> VecDeque<Waiting> {
+    fn left_beside(live: &Path) -> VecDeque<WaitingFile> {
         let (stem, entries) = (live.file_stem().unwrap_or_default(), fs::read_dir(live.with_file_name(".")));
         let left = |entry: fs::DirEntry| {
             let name = entry.file_name().to_str()?.strip_prefix('.')?.strip_suffix(UNSENT)?.to_string();
             if !name.starts_with(&format!("{}.", stem.display())) {
                 return None;
             }
-            let waiting = Waiting {
+            let waiting = WaitingFile {
                 file: live.with_file_name(name),
                 folder: fs::read_to_string(entry.path()).ok()?,
                 refusals: 0,
@@ -68,7 +68,7 @@ struct Uploader {
     counters: SharedCounters,
     is_uploading: Flag,
     store: Arc<dyn ObjectStore>,
-    waiting: VecDeque<Waiting>,
+    waiting: VecDeque<WaitingFile>,
     is_failing: bool,
 }
 
@@ -95,7 +95,7 @@ pub(crate) fn start(
         counters: counters.clone(),
         is_uploading,
         store,
-        waiting: Waiting::left_beside(live),
+        waiting: WaitingFile::left_beside(live),
         is_failing: false,
     };
     let (queue, files) = mpsc::unbounded_channel();
@@ -104,7 +104,7 @@ pub(crate) fn start(
     // It is driven all the time, since a store that the service shares may have left connections on it.
     let work = move || std::mem::ManuallyDrop::into_inner(runtime).block_on(uploader.run(files));
     let enqueue = move |file: &Path| {
-        let waiting = Waiting { file: file.into(), folder: folder.clone(), refusals: 0 };
+        let waiting = WaitingFile { file: file.into(), folder: folder.clone(), refusals: 0 };
         let _ = fs::write(waiting.marker(), &waiting.folder);
         let _ = queue.send(waiting);
     };
@@ -112,7 +112,7 @@ pub(crate) fn start(
 }
 
 impl Uploader {
-    async fn run(mut self, mut files: UnboundedReceiver<Waiting>) {
+    async fn run(mut self, mut files: UnboundedReceiver<WaitingFile>) {
         let (mut retry, mut not_before) = (FIRST_RETRY, Instant::now());
         loop {
             self.counters.lock().files_waiting = self.waiting.len() as u64;
@@ -133,7 +133,7 @@ impl Uploader {
         self.counters.lock().files_waiting = self.waiting.len() as u64;
     }
 
-    async fn send(&self, waiting: &Waiting) -> Result<(), Box<dyn std::error::Error>> {
+    async fn send(&self, waiting: &WaitingFile) -> Result<(), Box<dyn std::error::Error>> {
         let name = waiting.file.file_name().unwrap_or_default().to_string_lossy();
         let location: object_store::path::Path = waiting.folder.split('/').chain([&*name]).collect();
         let file = fs::File::open(&waiting.file)?;

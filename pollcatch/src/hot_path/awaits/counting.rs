@@ -54,7 +54,7 @@ impl WakerCall {
         self.age(mark) < clones.into() || (is_in_earlier_poll && !self.is_first_wake)
     }
 
-    /// When the wait ended. `None` if the runtime is shutting down, which a drop outside the task's own poll also means.
+    /// When the wait ended. `None` during a shutdown. A drop outside the task's own poll is taken for one.
     #[inline(always)]
     fn time(&self) -> Option<Ticks> {
         match (self.end, self.current) {

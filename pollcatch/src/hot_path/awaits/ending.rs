@@ -33,6 +33,7 @@ pub(crate) fn ended(
     }
     let call = WakerCall { key, id, record, end, current, is_own, is_first_wake, origin };
     match tag {
+        // The tag was made under an earlier `Catcher`, so its mark has gone.
         Some(tag) if tag.epoch != record.epoch.load(Relaxed) => {}
         Some(tag) => call.end_tagged(tag),
         // A future that wakes its own task, to be polled again, ends no wait.

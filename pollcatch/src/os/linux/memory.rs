@@ -1,5 +1,6 @@
 //! Maps this process's memory, and reads it with no risk of a fault.
 
+use std::os::unix::fs::FileExt;
 use std::ptr::{self, NonNull};
 
 /// New pages of zeros, which take memory only once they are written.
@@ -72,6 +73,21 @@ pub(crate) fn read_each<const N: usize>(addresses: &[u64]) -> Vec<Option<[u64; N
 pub(crate) fn read_array<const N: usize>(address: u64) -> Option<[u8; N]> {
     let mut bytes = [0; N];
     (read(address, &mut bytes) == N).then_some(bytes)
+}
+
+/// The process's memory as a file, for where a seccomp filter refuses `process_vm_readv` or `process_vm_writev`.
+pub(super) fn memory_file() -> Option<std::fs::File> {
+    std::fs::File::options().read(true).write(true).open("/proc/self/mem").ok()
+}
+
+/// As [`read_array`], even under such a filter. It is not for a signal handler.
+pub(crate) fn read_array_somehow<const N: usize>(address: u64) -> Option<[u8; N]> {
+    let mut bytes = [0; N];
+    let is_refused = || std::io::Error::last_os_error().raw_os_error() != Some(libc::EFAULT);
+    match read(address, &mut bytes) {
+        0 if is_refused() => memory_file()?.read_exact_at(&mut bytes, address).ok().map(|()| bytes),
+        len => (len == N).then_some(bytes),
+    }
 }
 
 /// Reads a word that may be padding, which Rust code may not read.

@@ -43,6 +43,15 @@ pub(crate) fn scheduling(thread: u32) -> Option<(Duration, u64)> {
     Some((Duration::from_nanos(numbers.next()? + numbers.next()?), numbers.next()?))
 }
 
+/// How many of a thread's page faults have had to wait for a disk.
+pub(crate) fn major_faults(thread: u32) -> Option<u64> {
+    /// Its place among the fields of `stat` that follow the thread's name.
+    const MAJFLT: usize = 9;
+    let stat = std::fs::read(format!("/proc/self/task/{thread}/stat")).ok()?;
+    let stat = String::from_utf8_lossy(&stat);
+    stat.rsplit_once(')')?.1.split_whitespace().nth(MAJFLT)?.parse().ok()
+}
+
 /// How many CPUs the process may run on.
 pub(crate) fn cores() -> u64 {
     // SAFETY: a zeroed set is valid, and the call gets its size.

@@ -6,6 +6,7 @@ use pollcatch_tokio_abi::linked;
 use std::collections::{BTreeSet, HashSet};
 use std::ffi::CString;
 use std::ops::Range;
+use std::sync::OnceLock;
 
 /// # Safety
 ///
@@ -21,18 +22,64 @@ fn has_tokio(object: &Object) -> Option<bool> {
     unsafe { object.while_loaded(|| text_bytes(object).any(linked::has_tokio)) }
 }
 
-pub(crate) fn program_has(test: impl Fn(&[u8]) -> bool) -> bool {
-    // SAFETY: the program is never unloaded.
-    objects::program().is_some_and(|program| unsafe { text_bytes(&program) }.any(test))
+/// The object whose Tokio we patch, if that is a library. It is pinned.
+static CHOSEN_LIBRARY: OnceLock<Object> = OnceLock::new();
+
+/// An object that has a Tokio, and that is never unloaded.
+pub(crate) struct TokioCopy(Object);
+
+impl TokioCopy {
+    pub(crate) fn in_program() -> Option<TokioCopy> {
+        objects::program().map(TokioCopy).filter(|copy| copy.has(linked::has_tokio))
+    }
+
+    /// Of the library that holds this address. If it has a Tokio, this pins it.
+    ///
+    /// # Safety
+    ///
+    /// The loader must be running that library's constructors on this thread.
+    pub(crate) unsafe fn in_library(address: u64) -> Option<TokioCopy> {
+        let object = objects::holding(address).filter(|object| !object.is_program && !is_ours(object))?;
+        // Rust's standard library calls this and few others do, which spares reading the constants of most libraries.
+        // SAFETY: a library is not unloaded during its constructors.
+        let is_rust = unsafe { asprof_sys::calls(&object, c"__cxa_thread_atexit_impl") };
+        (is_rust && has_tokio(&object)? && object.pin()).then_some(TokioCopy(object))
+    }
+
+    pub(crate) fn has(&self, test: impl Fn(&[u8]) -> bool) -> bool {
+        // SAFETY: the object is never unloaded.
+        unsafe { text_bytes(&self.0) }.any(test)
+    }
+
+    pub(crate) fn name(&self) -> String {
+        crate::capture::describe(&self.0).name().into()
+    }
+
+    /// Makes it the one that [`chosen`] gives.
+    pub(crate) fn choose(self) {
+        if !self.0.is_program {
+            CHOSEN_LIBRARY.get_or_init(|| self.0);
+        }
+    }
 }
 
-/// The Tokios in the program, or in the object that holds this code. Any other object has none.
+/// The object to patch where we have no Tokio of our own. It is never unloaded.
+pub(super) fn chosen() -> Option<Object> {
+    CHOSEN_LIBRARY.get().cloned().or_else(|| Some(TokioCopy::in_program()?.0))
+}
+
+/// Our own object holds a Tokio only for the sake of the program's.
+fn is_ours(object: &Object) -> bool {
+    object.holds(is_ours as *const () as u64) || object.path.to_string_lossy().contains("/libpollcatch")
+}
+
+/// The Tokios in the program, the chosen library, or the object that holds this code. Any other object has none.
 pub(super) fn versions(object: &Object) -> BTreeSet<String> {
-    let stays = object.is_program || object.holds(versions as *const () as u64);
-    if !stays {
+    let is_chosen = CHOSEN_LIBRARY.get().is_some_and(|chosen| chosen.bias == object.bias);
+    if !(object.is_program || is_chosen || object.holds(versions as *const () as u64)) {
         return BTreeSet::new();
     }
-    // SAFETY: neither of those can be unloaded while this runs.
+    // SAFETY: none of those can be unloaded while this runs.
     unsafe { text_bytes(object) }.flat_map(linked::tokio_versions).collect()
 }
 
@@ -72,8 +119,5 @@ fn unreached(object: &Object) -> Option<Vec<String>> {
         let others = versions.iter().filter(|version| versions.len() > 1 && !version.starts_with("1."));
         return Some(others.map(|version| format!("Tokio {version} in {}", name())).collect());
     }
-    // Our own object holds a Tokio only for the sake of the program's, and `hook_tasks` speaks for that.
-    let is_ours =
-        object.holds(unreached as *const () as u64) || object.path.to_string_lossy().contains("/libpollcatch");
-    Some(if !is_ours && has_tokio(object)? { vec![name()] } else { Vec::new() })
+    Some(if !is_ours(object) && has_tokio(object)? { vec![name()] } else { Vec::new() })
 }

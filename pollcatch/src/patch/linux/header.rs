@@ -101,6 +101,6 @@ pub(crate) fn is_worker_of(closure: u64, scheduler: u64) -> bool {
     if closure == 0 || !closure.is_multiple_of(8) {
         return false;
     }
-    let fields = crate::os::read_array::<WORKER_FIELDS_LEN>(closure.wrapping_add(WORKER_FIELDS));
+    let fields = crate::os::read_array_somehow::<WORKER_FIELDS_LEN>(closure.wrapping_add(WORKER_FIELDS));
     fields.is_some_and(|fields| fields.as_chunks().0.contains(&scheduler.to_ne_bytes()))
 }

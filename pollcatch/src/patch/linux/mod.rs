@@ -11,7 +11,7 @@ mod waker_hooks;
 mod waker_order;
 mod waker_vtables;
 
-pub(crate) use copies::{Unreached, program_has};
+pub(crate) use copies::{TokioCopy, Unreached};
 pub(crate) use header::is_worker_of;
 pub(crate) use task_hooks::{is_preloaded, set_preloaded, task_states};
 pub(super) use task_vtables::patch_task_vtables;

@@ -203,7 +203,8 @@ pub(crate) fn task_states(tasks: &[u64]) -> Vec<Option<TaskState>> {
         } else {
             TaskStatus::Parked
         };
-        TaskState { status, function: original.map_or(0, |original| original.poll as usize as u64) }
+        let function = original.map_or(0, |original| original.poll as usize as u64);
+        TaskState { status, function, is_unreachable: status == TaskStatus::Parked && state / REF_ONE == 1 }
     };
     crate::os::read_each(tasks).into_iter().map(|header| header.map(state)).collect()
 }

@@ -89,16 +89,16 @@ fn by_probe() -> Result<(), String> {
     thread.join().unwrap_or_else(|_| Err("the check of Tokio's layout panicked".into()))
 }
 
-/// Whether the program's symbols show one of these vtables to be in order, and none to be out of order.
+/// Whether the object's symbols show one of these vtables to be in order, and none to be out of order.
 ///
 /// # Safety
 ///
 /// Each must be the address of a task vtable's worth of readable words.
-unsafe fn is_order_proved(vtables: &[u64], program: &Object) -> bool {
-    let Some(image) = open(program) else { return false };
+unsafe fn is_order_proved(vtables: &[u64], object: &Object) -> bool {
+    let Some(image) = open(object) else { return false };
     let functions = image.find_functions(&["3raw"], layout::index_of);
     let indexes: HashMap<u64, usize> =
-        functions.iter().map(|(range, index)| (program.bias + range.start, *index)).collect();
+        functions.iter().map(|(range, index)| (object.bias + range.start, *index)).collect();
     let mut is_proved = false;
     for &vtable in vtables {
         // SAFETY: the caller's promise.
@@ -114,13 +114,13 @@ unsafe fn is_order_proved(vtables: &[u64], program: &Object) -> bool {
 
 /// For a program whose Tokio we cannot spawn on. Its version, its symbols or the user have to vouch for its layout.
 fn by_inspection() -> Result<(), String> {
-    let Some(program) = objects::program().filter(|_| copies::program_has(linked::has_tokio)) else { return Ok(()) };
-    // SAFETY: the program is never unloaded.
-    let vtables = unsafe { find(&program) };
-    let versions = copies::versions(&program);
+    let Some(object) = copies::chosen() else { return Ok(()) };
+    // SAFETY: that object is never unloaded.
+    let vtables = unsafe { find(&object) };
+    let versions = copies::versions(&object);
     if let Err(reason) = linked::check_versions(&versions) {
         // SAFETY: `find` gave the vtables.
-        let is_proved = linked::may_be_newer(&versions) && unsafe { is_order_proved(&vtables, &program) };
+        let is_proved = linked::may_be_newer(&versions) && unsafe { is_order_proved(&vtables, &object) };
         if !is_proved && !environment::switch("POLLCATCH_ANY_TOKIO", false) {
             return Err(reason);
         }
@@ -128,6 +128,6 @@ fn by_inspection() -> Result<(), String> {
     if vtables.is_empty() {
         return Err("no task vtable has the shape that we know".into());
     }
-    // SAFETY: they are in the program, have the shape of task vtables, and their order has just been vouched for.
+    // SAFETY: they are in that object, have the shape of task vtables, and their order has just been vouched for.
     unsafe { patch(&vtables, false, || Ok(())) }
 }

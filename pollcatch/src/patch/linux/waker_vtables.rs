@@ -80,8 +80,8 @@ fn find_tasks_vtable(candidates: &[u64], object: &Object, image: Option<&Image>)
         if let Some(offset) = named {
             return object.bias + offset == vtable;
         }
-        let clone = u64::from_ne_bytes(os::read_array(vtable).unwrap_or_default());
-        let code = os::read_array::<CLONE_LEN>(clone);
+        let clone = u64::from_ne_bytes(os::read_array_somehow(vtable).unwrap_or_default());
+        let code = os::read_array_somehow::<CLONE_LEN>(clone);
         cfg!(target_arch = "x86_64") && code.is_some_and(|code| layout::clones_a_task(&code, clone, vtable))
     };
     match candidates.iter().filter(fits).collect::<Vec<_>>()[..] {

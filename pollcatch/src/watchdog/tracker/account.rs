@@ -204,7 +204,8 @@ impl Account {
             && entries.iter().all(|entry| entry.wait.is_none())
         {
             let heaviest = entries.iter().max_by_key(|entry| entry.weight).cloned();
-            entries.extend(heaviest.map(|entry| SampleEntry { wait: Some(UNKNOWN_WAIT), count: 1, ..entry }));
+            let wait = Wait { kind: self.short_sleeps.kind(), target: None };
+            entries.extend(heaviest.map(|entry| SampleEntry { wait: Some(wait), count: 1, ..entry }));
         }
         for (is_blocked, time) in [(false, division.cpu), (true, division.blocked)] {
             let mut alike: Vec<&mut SampleEntry> =

@@ -3,11 +3,14 @@
 //! Without this, their time would pass for lack of CPU.
 
 use crate::clock::Ticks;
+use pollcatch_format::WaitKind;
 
 /// With fewer turns on a core than this, the counts prove nothing.
 const LEAST_TURNS: u64 = 8;
 /// Nor do they if that many short sleeps could not fill this share of the time.
 const MIN_SHARE_OF_TIME: f64 = 0.25;
+/// The sleeps are page faults if there is one for every this many turns. The other turns follow preemptions.
+const TURNS_PER_FAULT: u64 = 2;
 
 /// What the kernel's scheduler has counted for a thread, at some moment.
 #[derive(Clone, Copy, Debug, Default)]
@@ -16,6 +19,7 @@ pub(crate) struct Scheduled {
     pub(crate) runnable: Ticks,
     /// How often it has been put on a core.
     pub(crate) turns: u64,
+    pub(crate) major_faults: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -25,6 +29,7 @@ pub(super) struct ShortSleeps {
     share: (Ticks, Ticks),
     /// The time since then in which the kernel says that it did not sleep.
     pub(super) runnable: Ticks,
+    are_page_faults: bool,
 }
 
 impl ShortSleeps {
@@ -35,8 +40,14 @@ impl ShortSleeps {
         let most = longest_short_sleep * turns;
         let has_short_sleeps = turns >= LEAST_TURNS && most >= span.times(MIN_SHARE_OF_TIME);
         self.runnable = counts.runnable - earlier.runnable;
+        let faults = counts.major_faults.saturating_sub(earlier.major_faults);
+        self.are_page_faults = faults * TURNS_PER_FAULT >= turns;
         let asleep = span - self.runnable;
         self.share = (if has_short_sleeps { asleep.min(most) } else { Ticks::ZERO }, span);
+    }
+
+    pub(super) fn kind(&self) -> WaitKind {
+        if self.are_page_faults { WaitKind::PageFault } else { WaitKind::Other }
     }
 
     /// How much of this time was spent in them.

@@ -254,10 +254,19 @@ fn an_excuse_lasts_until_a_look_finds_it_over_and_a_hand_off_to_the_end() {
 #[test]
 fn sleeps_too_brief_to_be_seen_are_told_from_lack_of_cpu() {
     // It computes for 40% of the time. The rest is many sleeps, many waits for a core, or a hypervisor's pauses.
-    for (turns_a_look, percent_runnable, expected) in [(50, 40, [60, 0]), (50, 100, [0, 60]), (1, 40, [0, 60])] {
+    for (turns_a_look, faults_a_look, percent_runnable, expected, kind) in [
+        (50, 0, 40, [60, 0], Some(WaitKind::Other)),
+        (50, 48, 40, [60, 0], Some(WaitKind::PageFault)),
+        (50, 0, 100, [0, 60], None),
+        (1, 0, 40, [0, 60], None),
+    ] {
         let seen_at = |step: u64| {
             let (age, is_sample) = (step * 2 * MS, step % 2 == 1);
-            let scheduled = Scheduled { runnable: Ticks(age * percent_runnable / 100), turns: step / 2 * turns_a_look };
+            let scheduled = Scheduled {
+                runnable: Ticks(age * percent_runnable / 100),
+                turns: step / 2 * turns_a_look,
+                major_faults: step / 2 * faults_a_look,
+            };
             let seen =
                 if is_sample { ThreadSeen::Sampled { trace: trace(7), gap: Ticks(MS) } } else { ThreadSeen::Running };
             let scheduled = (!is_sample).then_some(scheduled);
@@ -268,6 +277,7 @@ fn sleeps_too_brief_to_be_seen_are_told_from_lack_of_cpu() {
         let caught = tracker().step(Ticks(now), Observation { samples, timed, ..viewing(0, now) }).caught;
         assert_eq!(caught[0].division.map(|division| [division.blocked, division.starved].map(millis)), Some(expected));
         assert_eq!(time_at(&caught[0], 7), 40 + expected[0]);
+        assert_eq!(caught[0].entries.iter().find_map(|entry| Some(entry.wait.as_ref()?.kind)), kind);
     }
 }
 

@@ -91,6 +91,15 @@ pub async fn mistreated() {
     drop(hoard);
 }
 
+/// Its working directory must be on a small file system. That fills just after a long poll, and stays full.
+#[crate::entry(worker_threads = 2)]
+pub async fn fills_the_disk() {
+    block_once(300).await;
+    let mut ballast = File::create("ballast").unwrap();
+    while ballast.write_all(&[1; 4096]).is_ok() {}
+    tokio::time::sleep(ms(4000)).await;
+}
+
 #[crate::entry(worker_threads = 2)]
 async fn serve_briefly() {
     block_once(300).await;

@@ -79,6 +79,8 @@ pub fn run() {
         "clients_give_up" => stalls::clients_give_up(),
         "blocks_in_place_for_good" => stalls::blocks_in_place_for_good(),
         "guard_over_a_query" => stalls::guard_over_a_query(),
+        "lock_in_a_job" => stalls::lock_in_a_job(),
+        "left_without_wakers" => stalls::left_without_wakers(),
         "crossed" => stalls::crossed(),
         "hung" => hung::hung(),
         "bustling" => hung::bustling(),
@@ -89,6 +91,7 @@ pub fn run() {
         "serves" => hosts::serves(),
         "closes" => hosts::closes(),
         "mistreated" => hosts::mistreated(),
+        "fills_the_disk" => hosts::fills_the_disk(),
         "daemon" => hosts::daemon(),
         other => panic!("there is no scene {other:?}"),
     }

@@ -12,6 +12,15 @@ use tokio::sync::{Barrier, Mutex, Notify, mpsc, oneshot};
 use tokio::time::{sleep, timeout};
 use tower::ServiceExt;
 
+/// A test that waits for an alarm gets a minute.
+fn lifetime(millis: u64) -> u64 {
+    if std::env::var_os("TEST_ALARMS").is_some() { 60_000 } else { millis }
+}
+
+async fn linger(millis: u64) {
+    sleep(ms(lifetime(millis))).await;
+}
+
 pub struct Database;
 
 impl bb8::ManageConnection for Database {
@@ -63,7 +72,7 @@ pub async fn pool_taken_twice() {
             _ => tokio::spawn(with_tower(tower.clone())),
         };
     }
-    sleep(ms(2500)).await;
+    linger(2500).await;
 }
 
 async fn download(link: &mut UnixStream) {
@@ -97,7 +106,7 @@ pub async fn unanswered() {
         });
         sleep(ms(10)).await;
     }
-    sleep(ms(5000)).await;
+    linger(5000).await;
 }
 
 async fn look_up(table: &Mutex<()>) {
@@ -112,7 +121,7 @@ pub async fn clients_give_up() {
         let _guard = guard;
         pending::<()>().await;
     });
-    for _ in 0..30 {
+    for _ in 0..lifetime(3000) / 100 {
         let table = Arc::clone(&table);
         tokio::spawn(async move { timeout(ms(200), look_up(&table)).await });
         sleep(ms(100)).await;
@@ -132,7 +141,7 @@ pub async fn blocks_in_place_for_good() {
         ask(&mut peer(), 10).await;
         println!("{}", count_peers(&peers));
     });
-    sleep(ms(2500)).await;
+    linger(2500).await;
     die()
 }
 
@@ -149,8 +158,36 @@ pub async fn guard_over_a_query() {
     tokio::spawn(async move {
         cache.insert(1, 2); // writes to the map
     });
-    std::thread::sleep(ms(2500));
+    std::thread::sleep(ms(lifetime(2500)));
     die()
+}
+
+fn save_index(index: &Mutex<Vec<u32>>) {
+    index.blocking_lock().push(1); // locks in a job
+}
+
+#[crate::entry]
+pub async fn lock_in_a_job() {
+    tokio::spawn(async {
+        let index = Arc::new(Mutex::new(Vec::new()));
+        let (_guard, shared) = (index.lock().await, Arc::clone(&index));
+        tokio::task::spawn_blocking(move || save_index(&shared)).await.unwrap();
+    });
+    linger(4000).await;
+    die()
+}
+
+async fn keep_session() {
+    sleep(ms(1)).await;
+    pending::<()>().await;
+}
+
+/// With the variant `owned`, the tasks can still be aborted.
+#[crate::entry]
+pub async fn left_without_wakers() {
+    let mut handles: Vec<_> = (0..5).map(|_| tokio::spawn(keep_session())).collect();
+    handles.retain(|_| variant() == "owned");
+    sleep(ms(1000)).await;
 }
 
 async fn transfer(from: Arc<Mutex<u32>>, to: Arc<Mutex<u32>>, both: Arc<Barrier>) {

@@ -109,6 +109,30 @@ fn a_folder_is_judged_by_its_files_contents() {
 
 #[test]
 #[ignore = "needs root"]
+fn a_container_whose_disk_fills_keeps_the_polls_from_before() {
+    let inside = "mount -t tmpfs -o size=1m none small && cd small && $0 fills_the_disk; cp *.jfr ..";
+    let scene = in_shell(&format!("mkdir small && unshare --mount sh -c '{inside}' $0"));
+    scene.ran.says(0, &["not reaching the file"]);
+    assert_eq!(scene.json("longpolls . 290ms").len(), 1);
+    assert!(!scene.decode("report .").says(0, &["1 long poll"]).out.contains("no Tokio task"));
+}
+
+#[test]
+#[ignore = "needs the JDK"]
+fn the_jdk_reads_the_whole_chunks_of_a_killed_process() {
+    let scene = record_with(program().args(["dies", "kill", "warm"]));
+    let jfr =
+        |file: &str| Ran::from(Command::new("jfr").args(["summary", file]).current_dir(&scene.dir).output().unwrap());
+    assert_ne!(jfr("pollcatch.jfr").status, Some(0));
+    scene.decode("export pollcatch.jfr -o whole.jfr").says(0, &[]);
+    jfr("whole.jfr").says(0, &["profiler.UserEvent"]);
+    assert_eq!(at(&scene.json("report whole.jfr")[0]["causes"], "is the last poll")["count"], 2);
+    scene.decode("export pollcatch.jfr -o pollcatch.jfr").says(1, &["would be lost"]);
+    scene.decode("export pollcatch.jfr --format jfr --since 5m").says(2, &["copied whole"]);
+}
+
+#[test]
+#[ignore = "needs root"]
 fn two_containers_with_the_same_thread_ids_have_tracks_of_their_own() {
     let scene = in_shell("for name in a b; do mkdir $name; unshare -pf --mount-proc -w $name $0 victims; done");
     let polls = scene.json("longpolls . 149ms");

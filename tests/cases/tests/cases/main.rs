@@ -6,6 +6,7 @@
 
 mod dump;
 mod figures;
+mod filters;
 mod hosts;
 mod locks;
 mod polls;

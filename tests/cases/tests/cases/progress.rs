@@ -12,7 +12,8 @@ fn healthy_programs_that_wait_a_lot_raise_no_hang_and_no_leak() {
     std::thread::scope(|scope| {
         for number in 0..16 {
             scope.spawn(move || {
-                let scene = record(&format!("patient {number}"));
+                let scene = record_with(program().args(["patient", &number.to_string()]).env("TEST_ALARMS", "0"));
+                assert_eq!(scene.ran.status, Some(0), "{number}: {:?}", scene.ran);
                 let report = scene.report();
                 let waits = report["waits"].as_array().unwrap();
                 assert!(waits.iter().all(|wait| wait["finding"] == "queue"), "{number}: {waits:#?}");
@@ -22,6 +23,44 @@ fn healthy_programs_that_wait_a_lot_raise_no_hang_and_no_leak() {
             });
         }
     });
+}
+
+#[test]
+fn each_stall_raises_the_alarm_while_it_lasts() {
+    let scenes = [
+        "pool_taken_twice bb8",
+        "unanswered",
+        "clients_give_up",
+        "blocks_in_place_for_good",
+        "guard_over_a_query",
+        "lock_in_a_job",
+    ];
+    std::thread::scope(|scope| {
+        for scene in scenes {
+            scope.spawn(move || {
+                assert_eq!(
+                    record_with(program().args(scene.split(' ')).env("TEST_ALARMS", "0")).ran.status,
+                    Some(4),
+                    "{scene}"
+                )
+            });
+        }
+    });
+}
+
+#[test]
+fn a_blocking_lock_in_a_job_is_stuck() {
+    let scene = record("lock_in_a_job");
+    assert!(is_at(&scene.report()["first"], "locks in a job"), "{}", scene.decode("report .").out);
+    scene.decode("check . --max 1h").says(3, &["FAILED", "blocking_lock"]);
+}
+
+#[test]
+fn tasks_with_no_waker_are_a_leak_unless_they_can_be_aborted() {
+    record("left_without_wakers")
+        .decode("report .")
+        .says(0, &["5 tasks of cases::scenes::stalls::keep_session", "can never end"]);
+    assert_eq!(record("left_without_wakers owned").report()["waits"], serde_json::json!([]));
 }
 
 #[test]

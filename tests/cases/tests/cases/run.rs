@@ -7,7 +7,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, Stdio};
 
-fn command(options: &str) -> Command {
+pub fn command(options: &str) -> Command {
     let mut command = decoder();
     command.arg("run").args(options.split_whitespace()).arg("--").env("XDG_CACHE_HOME", env!("CARGO_TARGET_TMPDIR"));
     command
@@ -46,6 +46,40 @@ fn a_program_that_hangs_is_dumped_and_the_proof_outlives_it() {
     let scene = Scene { ran: child.wait_with_output().unwrap().into(), dir };
     assert!(is_at(&scene.report()["first"], "crosses the other transfer"), "{}", scene.ran.err);
     scene.decode("check . --max 1h").says(3, &["FAILED", "eadlock"]);
+}
+
+#[test]
+fn a_tokio_in_a_shared_library_is_recorded_and_dumped() {
+    let (dir, mut process_id) = (tempfile::tempdir().unwrap(), String::new());
+    let plugin = std::path::Path::new(env!("CARGO_BIN_EXE_cases")).with_file_name("examples/libplugin.so");
+    assert!(plugin.exists(), "build the plugin first: cargo build -p cases --example plugin");
+    let mut run = command("");
+    run.arg(compile(&dir, "plugin_host.c", &["-ldl".into()])).arg(plugin).current_dir(&dir);
+    let mut child = run.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    BufReader::new(child.stdout.take().unwrap()).read_line(&mut process_id).unwrap();
+    eventually(|| decode(dir.path(), "report . --json").out.contains(r#""kind":"proof""#));
+
+    let scene = Scene { ran: child.wait_with_output().unwrap().into(), dir };
+    let report = scene.report();
+    scene.ran.says(0, &["Deadlock"]);
+    assert!(
+        is_at(&report["first"], "locks twice in the plugin") && report["coverage"]["partial"] == false,
+        "{}",
+        scene.ran.err
+    );
+    assert_eq!(at(&report["waits"], "locks twice in the plugin")["finding"], "stuck");
+    at(&report["causes"], "blocks in the plugin");
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn plain_waits_of_a_stripped_program_get_their_lines_from_its_debug_file() {
+    let dir = tempfile::tempdir().unwrap();
+    let stripped = dir.path().join("app");
+    assert!(Command::new("strip").arg(plain()).arg("-o").arg(&stripped).status().unwrap().success());
+    let scene = record_with(command(&format!("--debug {}", plain())).arg(stripped).arg("lock_queue"));
+    let (file, line) = marked("queues for the prices");
+    scene.ran.says(0, &["queued for one another", &format!("{file}:{line}")]);
 }
 
 #[test]

@@ -23,6 +23,14 @@ pub fn plain() -> String {
     std::env::var("TEST_PLAIN").unwrap_or(env!("CARGO_BIN_EXE_plain").into())
 }
 
+/// Builds a C program of this folder, and returns its path.
+pub fn compile(dir: &tempfile::TempDir, source: &str, flags: &[String]) -> PathBuf {
+    let (program, source) =
+        (dir.path().join("program"), Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/cases").join(source));
+    Ran::from(Command::new("cc").arg(source).args(flags).arg("-o").arg(&program).output().unwrap()).says(0, &[]);
+    program
+}
+
 #[derive(Debug)]
 pub struct Ran {
     /// `None` if a signal ended it.

@@ -9,6 +9,7 @@ use tempfile::TempDir;
 
 /// A real PostgreSQL, and a downstream that takes 400 ms over a byte that is not zero.
 struct Backends {
+    port: String,
     database: String,
     downstream: String,
     _postgres: Process,
@@ -46,7 +47,7 @@ impl Backends {
             }
         });
         let database = format!("host=127.0.0.1 port={port} user=shop dbname=postgres");
-        Backends { database, downstream, _postgres: postgres, _data: data }
+        Backends { port, database, downstream, _postgres: postgres, _data: data }
     }
 
     /// Runs the shop with these settings, and asks for the path this many times. With `RUN`, it is the plain shop.
@@ -100,6 +101,54 @@ fn with_no_label_a_slow_query_and_a_slow_downstream_each_lead_with_their_line() 
         assert!(is_at(&report["first"], mark) && is_at(first, mark), "{server} {run} {slow}: {}", report["lead"]);
         assert!(first["in_request"] == true && first["p99_ns"].as_u64().unwrap() > 350_000_000, "{first}");
     }
+}
+
+#[test]
+fn a_locked_table_is_a_hang_at_the_query() {
+    let (backends, dir) = (Backends::start(), tempfile::tempdir().unwrap());
+    let psql = || {
+        let mut psql = Command::new("psql");
+        psql.args(["--quiet", "--no-align", "--tuples-only", &backends.database]);
+        psql
+    };
+    assert!(psql().args(["-c", "CREATE TABLE prices AS SELECT 7 AS price"]).status().unwrap().success());
+    let mut shop = Command::new(env!("CARGO_BIN_EXE_shop"));
+    shop.env("DATABASE", &backends.database).env("DOWNSTREAM", &backends.downstream).env("SERVER", "axum").env("SLOW", "table");
+    let (shop, address) = Process::serve(&mut shop, dir.path());
+    for _ in 0..50 {
+        get(&address, "/quote", "").unwrap();
+    }
+    let mut locker = Process(psql().stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap());
+    writeln!(locker.0.stdin.as_mut().unwrap(), "BEGIN; LOCK prices; SELECT 1;").unwrap();
+    locker.0.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+    for address in vec![address; 20] {
+        std::thread::spawn(move || get(&address, "/quote", ""));
+    }
+    let is_stuck_at_query = || {
+        let report = json(dir.path(), "report . --json").remove(0);
+        is_at(&report["first"], "// queries") && report["waits"][0]["finding"] == "stuck"
+    };
+    eventually("the hang is found", is_stuck_at_query);
+    drop(shop);
+    assert!(is_stuck_at_query());
+    assert_eq!(decoder(dir.path(), "check . --max-wait 1s").status.code(), Some(3));
+}
+
+#[test]
+fn the_limits_of_sqlx_and_h2_are_known_and_a_late_reader_is_healthy() {
+    let backends = Backends::start();
+    let record = |scene: &str| {
+        let (dir, url) = (tempfile::tempdir().unwrap(), format!("postgres://shop@127.0.0.1:{}/postgres", backends.port));
+        let ran = Command::new(env!("CARGO_BIN_EXE_limits")).arg(scene).env("DATABASE_URL", url).current_dir(&dir).status();
+        assert!(ran.unwrap().success());
+        json(dir.path(), "report . --json").remove(0)
+    };
+    for (scene, mark, words) in [("sqlx", "// takes again from sqlx", "a sqlx pool"), ("h2", "// waits for the window", "an HTTP/2 window")] {
+        let line = include_str!("../../src/bin/limits.rs").lines().position(|line| line.ends_with(mark)).unwrap() + 1;
+        let report = record(scene);
+        assert!(report["first"]["line"] == line && report["lead"].to_string().contains(words), "{}", report["findings"]);
+    }
+    assert_eq!(record("late_reader")["waits"], serde_json::json!([]));
 }
 
 #[test]

@@ -6,7 +6,7 @@ use crate::causes::{Cause, Delays, Places};
 use crate::frames;
 use crate::tally::{Tally, scale, sum};
 use crate::text::{Nanos, counted, explain_driver, percent, short_path};
-use pollcatch_format::{Activity, Holder, ProcessV1, Span};
+use pollcatch_format::{Activity, Holder, Poll, Span};
 use std::hash::Hash;
 use std::sync::Arc;
 
@@ -192,14 +192,14 @@ fn add_harm(lines: &mut Vec<String>, cause: &Cause) {
     }
 }
 
-fn seen_in(cause: &Cause, setting: &Setting<'_>) -> String {
-    let name = |process: &ProcessV1| format!("{} {} on {}", process.program, process.process_id, process.host);
-    let mut names: Vec<String> =
-        cause.runs.iter().filter_map(|run| setting.processes.get(run)).take(MAX_NAMED).map(name).collect();
-    if cause.runs.len() > MAX_NAMED {
-        names.push("and more".into());
-    }
-    format!("seen in {} of {} processes: {}", cause.runs.len(), setting.processes.len(), names.join(", "))
+/// How a poll's whole length divides. The parts add up to it.
+pub fn of_parts(poll: &Poll) -> Option<String> {
+    let (cpu_ns, blocked_ns) = (poll.cpu_ns?, poll.blocked_ns?);
+    let parts =
+        [(cpu_ns, "on the CPU".into()), (blocked_ns, "blocked".into()), (poll.starved_ns, poll.shortage.to_string())];
+    let shown = parts.iter().filter(|(nanos, _)| percent(*nanos, poll.duration_ns) > 0.0);
+    let shown: Vec<String> = shown.map(|(nanos, what)| format!("{} {what}", Nanos(*nanos))).collect();
+    (!shown.is_empty()).then(|| shown.join(", "))
 }
 
 pub fn of_cause(cause: &Cause, setting: &Setting<'_>) -> Wording {
@@ -211,9 +211,7 @@ pub fn of_cause(cause: &Cause, setting: &Setting<'_>) -> Wording {
     add_waits(&mut details, cause);
     add_whereabouts(&mut details, cause, setting.own);
     add_harm(&mut details, cause);
-    if setting.processes.len() > 1 {
-        details.push(seen_in(cause, setting));
-    }
+    details.extend(setting.coverage.seen_in(&cause.seen.runs));
     if cause.samples > 0 {
         let estimated = if cause.watched > 0 { "; lengths are estimates, from watching the workers" } else { "" };
         details.push(format!("rests on {}{estimated}", counted(cause.samples, "sample")));

@@ -9,7 +9,7 @@ mod wording;
 
 pub use advice::DEBUG_SETTING;
 pub use awaits::{of_await, of_label, of_slowest};
-pub use long_polls::{HolderPlace, figures, heading, holders, of_cause, of_spans, state};
+pub use long_polls::{HolderPlace, figures, heading, holders, of_cause, of_parts, of_spans, state};
 pub use waits::of_waits;
 pub use wording::{Setting, Wording};
 
@@ -17,17 +17,19 @@ use super::finding::Finding;
 
 impl Finding<'_> {
     pub fn wording(&self, setting: &Setting<'_>) -> Wording {
-        match self {
+        let mut wording = match self {
             Finding::Proven(proven) => {
                 let (headline, details) = (proven.text[0].clone(), proven.text[1..].into());
                 Wording { headline, details, cost: proven.text.clone(), ..Wording::default() }
             }
-            Finding::LongPolls(cause) => of_cause(cause, setting),
+            Finding::LongPolls(cause) => return of_cause(cause, setting),
             Finding::Waits(evidence) => of_waits(evidence),
             Finding::SlowAwait(slow) => awaits::of_slow_await(slow),
             Finding::Unpolled(unpolled) => awaits::of_unpolled(unpolled),
             Finding::Busy(busy) => runtime::of_busy(busy, setting),
             Finding::LackOfCpu(lack) => runtime::of_lack_of_cpu(lack),
-        }
+        };
+        wording.details.extend(setting.coverage.seen_in(&self.seen().runs));
+        wording
     }
 }

@@ -1,8 +1,9 @@
 //! The words for tasks that are stuck, that queue, that wait for the blocking pool, or that leak.
 
 use super::wording::{Wording, spread};
-use crate::text::{Nanos, counted};
-use crate::waits::{AwaitKind, Involved, Relation, Trouble, WaitEvidence};
+use crate::text::{Nanos, counted, time_of_day};
+use crate::waits::{AwaitKind, Growth, Involved, Relation, Trouble, WaitEvidence};
+use pollcatch_format::Joins;
 
 fn headline(found: &WaitEvidence) -> String {
     let (what, place, count, longest) = (found.at.what, &found.at.place, found.count, Nanos(found.max_ns));
@@ -18,6 +19,9 @@ fn headline(found: &WaitEvidence) -> String {
             format!("{} waited for a thread of the blocking pool, which was full of {place}", counted(count, "job"))
         }
         Trouble::Pool => format!("{} waited for a thread of the blocking pool", counted(count, "job")),
+        Trouble::Leak if found.at.joins == Joins::Unwakeable => {
+            format!("{} of {place} have no waker left, so they can never end", counted(count, "task"))
+        }
         Trouble::Leak => format!("{} are parked at {place}, and their number keeps growing", counted(count, "task")),
     }
 }
@@ -46,6 +50,9 @@ fn of_involved(Involved { relation, place }: &Involved, found: &WaitEvidence) ->
 fn advice(found: &WaitEvidence) -> &'static str {
     let has = |relation: Relation| found.involved.iter().any(|other| other.relation == relation);
     match (found.trouble, found.at.kind) {
+        (Trouble::Leak, _) if found.at.joins == Joins::Unwakeable => {
+            "Return from these tasks in place of awaiting `pending()`. A future that returns `Pending` must first store its waker."
+        }
         (Trouble::Leak, _) => {
             "End these tasks when their work is over: abort their `JoinHandle`s, keep them in a `JoinSet`, or return when their peer has gone."
         }
@@ -85,6 +92,17 @@ fn advice(found: &WaitEvidence) -> &'static str {
     }
 }
 
+fn of_growth(Growth { from, to, within_ns, end_unix_ns }: Growth) -> String {
+    let (start, end) = (time_of_day(end_unix_ns.saturating_sub_unsigned(within_ns)), time_of_day(end_unix_ns));
+    let per_second = to.saturating_sub(from) as f64 * 1e9 / within_ns.max(1) as f64;
+    let rate = if per_second >= 10.0 {
+        format!("{per_second:.0} a second")
+    } else {
+        format!("{:.0} an hour", per_second * 3600.0)
+    };
+    format!("grew from {from} at {start} to {to} at {end} UTC, by {rate}")
+}
+
 pub fn of_waits(found: &WaitEvidence) -> Wording {
     let headline = headline(found);
     let (mut details, mut cost) = (Vec::new(), vec![format!("{headline}.")]);
@@ -97,12 +115,14 @@ pub fn of_waits(found: &WaitEvidence) -> Wording {
         cost.push(format!("The waits that have ended there took up to {}.", Nanos(usual_ns)));
     }
     if let Some(growth) = found.growth {
-        details.push(format!(
-            "there were {} {} earlier; they wait for {}",
-            growth.from,
-            Nanos(growth.within_ns),
-            found.at.what
-        ));
+        details.push(format!("their number {}; they wait for {}", of_growth(growth), found.at.what));
+        cost.push(format!("Their number {}.", of_growth(growth)));
+        if found.at.woken > 0 {
+            details.push(format!(
+                "{} of them had been woken, so the list of parked tasks leaves those out",
+                found.at.woken
+            ));
+        }
     }
     if found.trouble != Trouble::Pool {
         details.extend(found.at.call_chain());

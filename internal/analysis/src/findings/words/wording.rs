@@ -1,18 +1,16 @@
 //! The parts that every finding's text has.
 
+use crate::coverage::Coverage;
 use crate::frames::StackLine;
 use crate::tally::Lengths;
 use crate::text::Nanos;
-use pollcatch_format::ProcessV1;
-use std::collections::BTreeMap;
 
 /// What a wording needs to know beside the finding.
 #[derive(Clone, Copy, Debug)]
 pub struct Setting<'a> {
     /// More crates that count as the program's own.
     pub own: &'a [String],
-    /// All that the recordings are of, by run.
-    pub processes: &'a BTreeMap<u64, ProcessV1>,
+    pub coverage: &'a Coverage,
     /// The time of all the long polls.
     pub long_poll_ns: u64,
     pub period_ns: u64,

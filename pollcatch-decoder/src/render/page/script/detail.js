@@ -1,4 +1,4 @@
-// The poll or the cause that is open, and its text for a ticket.
+// The poll, the cause or the finding that is open, and its text for a ticket.
 
 /** @typedef {[className: string, text: string]} Line */
 
@@ -24,53 +24,80 @@ function heading(cause) {
 }
 
 /** @type {(poll: Poll) => string} */
-const summary = (poll) => `${poll.finished ? "" : "unfinished, at least "}${duration(poll.ns)} on ${data.threads[poll.thread]}, from ${utc(poll.start)} UTC`;
+const summary = (poll) => `${poll.finished ? "" : "unfinished, at least "}${duration(poll.ns)} on ${threadName(poll.thread)}, from ${utc(poll.start)} UTC`;
+
+/** Times since the epoch lose a fraction of a microsecond in a script's numbers. */
+const SAME_START_MS = 0.001;
+
+/** What is known of why these polls never ended. @type {(stuck: object[]) => Line[]} */
+const stuckLines = (stuck) => stuck.flatMap(({ text: [headline, ...rest] }) => [["own", `Stuck: ${headline}`], ...rest.map((line) => ["name", `  ${line}`])]);
 
 /** @type {(poll: Poll, fold: boolean) => Line[]} */
 function pollLines(poll, fold) {
-  const shares = poll.shares.flatMap(([rank, , stacks]) => [
+  const shares = poll.shares.flatMap(([rank, share, stacks]) => [
     ...heading(report.causes[rank]),
+    ["", `${duration(share)} of the poll is this cause's`],
     ["fix", `Fix: ${report.causes[rank].advice}`],
     ...stacks.flatMap(([stack, ns]) => [["dim", `${duration(ns)} in:`], ...stackLines(stack, fold)]),
   ]);
-  return [["", summary(poll)], ...data.facts[poll.facts].split("\n").map((fact) => ["", fact]), ...shares];
+  const stuck = report.stuck.filter(({ start_unix_ns }) => !poll.finished && Math.abs(start_unix_ns / 1e6 - originMs - poll.start) < SAME_START_MS);
+  return [["", summary(poll)], ...data.facts[poll.facts].split("\n").map((fact) => ["", fact]), ...stuckLines(stuck), ...shares];
 }
 
 /** @type {(rank: number, fold: boolean) => Line[]} */
 function causeLines(rank, fold) {
   const cause = report.causes[rank];
   const shareOf = (poll) => poll.shares.find(([its]) => its === rank);
-  const longest = inWindow().filter(shareOf).reduce((best, poll) => (best && shareOf(best)[1] >= shareOf(poll)[1] ? best : poll), null);
+  const longest = inWindow().filter(shareOf).reduce((best, poll) => (best && best.ns >= poll.ns ? best : poll), null);
   const stack = longest && shareOf(longest)[2][0];
   return [
     ...heading(cause),
     ["", `${isZoomed() ? "In the whole period: " : ""}${cause.figures}`],
     ...cause.details.map((detail) => ["", detail]),
+    ...stuckLines(report.stuck.filter((stuck) => stuck.cause === cause.id)),
     ["fix", `Fix: ${cause.advice}`],
-    ...(longest ? [["dim", `Longest: ${summary(longest)}`]] : []),
+    ...(longest ? [["dim", `Longest poll${isZoomed() ? " in the window" : ""}: ${summary(longest)}`]] : []),
     ...(stack ? stackLines(stack[0], fold) : cause.folded_stack.map((line) => ["code", `  ${line}`])),
   ];
 }
 
-/** @type {(fold: boolean) => [title: string, lines: Line[]]} */
+/** Of a finding that is no cause. @type {(index: number) => Line[]} */
+function findingLines(index) {
+  const { headline, figures, details, advice, occurrences: [longest] } = report.findings[index];
+  const when = longest && `${longest.duration_ns ? `${duration(longest.duration_ns)} from` : "At"} ${utc(longest.start_unix_ns / 1e6 - originMs)} UTC`;
+  return [
+    ["own", headline],
+    ...(figures ? [["", figures]] : []),
+    ...details.map((detail) => ["name", detail]),
+    ...(advice ? [["fix", `Fix: ${advice}`]] : []),
+    ...(when ? [["dim", `When: ${when}`]] : []),
+  ];
+}
+
+/** With nothing picked, it is the worst finding in the window. @type {(fold: boolean) => [title: string, lines: Line[]]} */
 function detail(fold) {
   if (state.poll !== null) return ["This poll", pollLines(polls[state.poll], fold)];
-  const rank = state.cause ?? ranking()[0]?.rank;
-  if (rank === undefined) return ["No cause", [["dim", "No function is at fault in this window."]]];
-  return [state.cause === null ? "The worst cause" : "This cause", causeLines(rank, fold)];
+  if (state.cause !== null) return ["This cause", causeLines(state.cause, fold)];
+  if (state.finding !== null) return ["This finding", findingLines(state.finding)];
+  const others = new Set(occurrencesInWindow().map(({ finding }) => finding));
+  const causes = ranking().map(({ rank }) => rank);
+  const worst = report.findings.findIndex(({ kind, index }, number) => (kind === "cause" ? causes.includes(index) : others.has(number)));
+  if (worst < 0) return ["No finding", [["dim", "Nothing was found in this window."]]];
+  return report.findings[worst].kind === "cause" ? ["The worst cause", causeLines(causes[0], fold)] : ["The worst finding", findingLines(worst)];
 }
 
 function showDetail() {
-  const [title, lines] = detail(byId("fold").checked);
+  const [title, lines] = detail(state.fold);
   byId("detail-title").textContent = title;
   byId("detail").replaceChildren(...lines.map(([className, text]) => make("p", className, ...(className.includes("code") ? [text] : withCode(text)))));
   ["copied", "by-hand"].forEach((id) => byId(id).replaceChildren());
 }
 
-/** Brings a poll's detail into sight, unless the window is so narrow that this would take the list out of it. */
+/** Brings the detail of what is picked into sight, and scrolls as little as that takes. */
 function revealDetail() {
+  if ((state.poll ?? state.cause ?? state.finding) === null) return;
   const top = byId("detail-title").getBoundingClientRect().top;
-  if (innerWidth > 860 && (top < 0 || top > innerHeight - 200)) scrollBy(0, top < 0 ? top - 20 : top - innerHeight + 300);
+  if (top < 0 || top > innerHeight - 200) scrollBy(0, top < 0 ? top - 20 : top - innerHeight + 300);
 }
 
 async function copyDetail() {

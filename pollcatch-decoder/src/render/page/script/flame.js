@@ -4,8 +4,6 @@ const ROW = 21;
 const LETTER = 7.25;
 
 /** @typedef {{name: string, kind: string, ns: number, children: Map<string, Branch>}} Branch */
-/** The names from the top down to the frame that fills the width. @type {string[]} */
-let flamePath = [];
 
 /** The time of each stack. Time without one is under -1. @type {() => Map<number, number>} */
 function stackTimes() {
@@ -21,7 +19,7 @@ function flameFrames(stack) {
   if (stack < 0) return [{ name: "(no stack)", kind: "runtime" }];
   const { frames, culprit } = data.stacks[stack];
   const mark = { name: "⋯ runtime", kind: "runtime" };
-  const isHidden = (frame, depth) => byId("fold").checked && frame.kind === "runtime" && depth > (culprit ?? 8);
+  const isHidden = (frame, depth) => state.fold && frame.kind === "runtime" && depth > (culprit ?? 8);
   const shown = frames.map((frame) => data.frames[frame]).map((frame, depth) => (isHidden(frame, depth) ? mark : frame));
   return shown.filter((frame, depth) => frame !== mark || shown[depth - 1] !== mark).reverse();
 }
@@ -90,9 +88,8 @@ function showFlame() {
   }
   const found = matched ? `${duration(matched)} matches, ${Math.round((matched * 100) / root.ns)}% of the time` : "Nothing matches";
   byId("matches").textContent = state.search.trim() ? found : "";
-  if (!flamePath.reduce((branch, name) => branch?.children.get(name), root)) flamePath = [];
-  return drawFlame(byId("flame"), root, flamePath, (path) => {
-    flamePath = path;
-    showFlame().focus();
-  });
+  const hasZoom = state.flame.reduce((branch, name) => branch?.children.get(name), root);
+  const hadFocus = byId("flame").contains(document.activeElement);
+  const widest = drawFlame(byId("flame"), root, hasZoom ? state.flame : [], (flame) => select({ flame }));
+  if (hadFocus) widest.focus();
 }

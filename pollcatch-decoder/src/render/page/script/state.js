@@ -10,14 +10,24 @@ const NARROWEST_MS = 0.5;
 const polls = data.polls.map(([start, ns, thread, facts, finished, shares], index) => (
   { index, start, end: start + ns / 1e6, ns, thread, facts, finished, shares }));
 
-/** @type {{from: number, to: number, cause: ?number, poll: ?number, search: string}} */
-const state = { from: 0, to: periodMs, cause: null, poll: null, search: "" };
+/** The times of the findings that are no cause. A cause has its polls. @type {{finding: number, process: ?string, start: number, end: number}[]} */
+const occurrences = report.findings.flatMap(({ kind, occurrences }, finding) => (kind === "cause" ? [] : occurrences).map(({ process, start_unix_ns, duration_ns }) => {
+  const start = start_unix_ns / 1e6 - originMs;
+  return { finding, process, start, end: start + duration_ns / 1e6 };
+}));
+
+/**
+ * `finding` is one that is no cause. `flame` has the names from the top down to the frame that fills the flame graph.
+ * @type {{from: number, to: number, finding: ?number, cause: ?number, poll: ?number, search: string, flame: string[], fold: boolean}}
+ */
+const state = { from: 0, to: periodMs, finding: null, cause: null, poll: null, search: "", flame: [], fold: true };
 /** @type {((changed: Set<string>) => void)[]} */
 const listeners = [];
 let saving;
 
 const isZoomed = () => state.from > 0 || state.to < periodMs;
 const inWindow = () => (isZoomed() ? polls.filter((poll) => poll.end > state.from && poll.start < state.to) : polls);
+const occurrencesInWindow = () => occurrences.filter(({ start, end }) => !isZoomed() || (end >= state.from && start <= state.to));
 /** @type {(poll: Poll) => Poll["shares"]} */
 const chosenShares = (poll) => poll.shares.filter(([rank]) => state.cause === null || rank === state.cause);
 const chosenPolls = () => inWindow().filter((poll) => state.cause === null || chosenShares(poll).length > 0);
@@ -27,10 +37,13 @@ const colour = (rank) => (rank === null ? "#8b93a1" : `hsl(${(18 + rank * 137.5)
 /** @type {(ms: number) => string} */
 const utc = (ms) => new Date(originMs + ms).toISOString().replace("T", " ").slice(0, -1);
 
+/** @type {(thread: number) => string} */
+const threadName = (thread) => [data.threads[thread].name, data.threads[thread].process].filter(Boolean).join(" of ");
+
 /** @type {(ns: number) => string} */
 function duration(ns) {
-  const [size, unit] = [[1e9, "s"], [1e6, "ms"], [1e3, "µs"]].find(([size]) => ns >= size) ?? [1, "ns"];
-  return `${(ns / size).toFixed(ns / size >= 100 ? 0 : ns / size >= 10 ? 1 : 2)} ${unit}`;
+  const [size, unit] = [[1e9, "s"], [1e6, "ms"], [1e3, "µs"]].find(([size]) => ns >= size * 0.9995) ?? [1, "ns"];
+  return `${(ns / size).toFixed(size === 1 || ns / size >= 99.95 ? 0 : ns / size >= 9.995 ? 1 : 2)} ${unit}`;
 }
 
 /** @type {(change: Partial<typeof state>) => void} */
@@ -49,18 +62,34 @@ function select(change) {
   saving = setTimeout(() => history.replaceState(null, "", `#${fragment()}`), 100);
 }
 
+/** @type {(index: number) => void} */
+function pickFinding(index) {
+  const { kind, index: rank } = report.findings[index];
+  select(kind === "cause" ? { finding: null, cause: rank, poll: null } : { finding: index, cause: null, poll: null });
+}
+
 function fragment() {
   const range = isZoomed() ? { from: state.from.toFixed(3), to: state.to.toFixed(3) } : {};
-  const fields = { cause: report.causes[state.cause]?.id, poll: state.poll, ...range, search: state.search || null };
-  return new URLSearchParams(Object.entries(fields).filter(([, value]) => value !== null && value !== undefined));
+  const picked = { finding: state.finding === null ? null : state.finding + 1, cause: report.causes[state.cause]?.id, poll: state.poll };
+  const fields = Object.entries({ ...picked, ...range, search: state.search || null, fold: state.fold ? null : "no" });
+  return new URLSearchParams([...fields.filter(([, value]) => value !== null && value !== undefined), ...state.flame.map((name) => ["flame", name])]);
 }
 
 function readFragment() {
   const fields = new URLSearchParams(location.hash.slice(1));
   const number = (name, otherwise) => (Number.isFinite(parseFloat(fields.get(name))) ? parseFloat(fields.get(name)) : otherwise);
   const cause = report.causes.findIndex(({ id }) => id === fields.get("cause"));
-  const poll = polls[number("poll", -1)]?.index ?? null;
-  select({ from: number("from", 0), to: number("to", periodMs), cause: cause < 0 ? null : cause, poll, search: fields.get("search") ?? "" });
+  const finding = number("finding", 0) - 1;
+  select({
+    from: number("from", 0),
+    to: number("to", periodMs),
+    finding: report.findings[finding] && report.findings[finding].kind !== "cause" ? finding : null,
+    cause: cause < 0 ? null : cause,
+    poll: polls[number("poll", -1)]?.index ?? null,
+    search: fields.get("search") ?? "",
+    flame: fields.getAll("flame"),
+    fold: fields.get("fold") !== "no",
+  });
 }
 
 /** A table row that a click, Enter or Space picks. @type {(cells: HTMLElement[], pick: () => void) => HTMLElement} */

@@ -1,8 +1,11 @@
-// One lane for each thread. A column of pixels is filled as high as the share of its time that each cause took.
+// One lane for each finding that is no cause, and one for each thread. A column of pixels is filled as high as the share of its time that each cause took.
 
 const LANE = 22;
 const BAR = 18;
-/** By lane: its thread, and by column the time of each cause. @type {{thread: number, columns: Map<?number, number>[]}[]} */
+/**
+ * A thread's lane has, by column, the time of each cause. A finding's has its times. One with neither is a process's heading.
+ * @type {{name: string, thread?: number, finding?: number, columns: Map<?number, number>[], times?: {start: number, end: number}[]}[]}
+ */
 let lanes = [];
 
 /** The causes' parts of a poll, laid end to end. @type {(poll: Poll) => {rank: ?number, start: number, end: number}[]} */
@@ -13,10 +16,23 @@ function segments(poll) {
   return (all.length ? all : [{ rank: null, start: poll.start, end: poll.end }]).filter(({ rank }) => state.cause === null || rank === state.cause);
 }
 
+/** With no finding picked, only this many of the worst have lanes, so that the threads stay in sight. */
+const MAX_FINDING_LANES = 5;
+
+/** One for each finding in each of its processes. */
+function findingLanes() {
+  const worst = [...new Set(occurrences.map(({ finding }) => finding))].slice(0, state.cause === null ? MAX_FINDING_LANES : 0);
+  const shown = occurrences.filter(({ finding }) => (state.finding === null ? worst.includes(finding) : finding === state.finding));
+  return [...Map.groupBy(shown, ({ finding, process }) => `${finding} ${process}`).values()].map((times) => {
+    const { finding, process } = times[0];
+    return { name: `finding ${finding + 1}`, process, finding, columns: [], times: times.filter(({ start, end }) => end >= state.from && start <= state.to) };
+  });
+}
+
 function fillLanes() {
   // Lanes stay put while the window moves, but a cause shows only its own.
   const threads = new Set(polls.filter((poll) => state.cause === null || chosenShares(poll).length).map((poll) => poll.thread));
-  const byThread = new Map([...threads].map((thread) => [thread, { thread, columns: [] }]));
+  const byThread = new Map([...threads].map((thread) => [thread, { ...data.threads[thread], thread, columns: [] }]));
   const [width, perMs] = [plotWidth(), plotWidth() / (state.to - state.from)];
   for (const poll of chosenPolls()) {
     const { columns } = byThread.get(poll.thread);
@@ -28,7 +44,8 @@ function fillLanes() {
       }
     }
   }
-  lanes = [...byThread.values()];
+  const byProcess = Map.groupBy([...findingLanes(), ...(state.finding === null ? byThread.values() : [])], ({ process }) => process);
+  lanes = [...byProcess].flatMap(([process, its]) => (process ? [{ name: process, columns: [] }, ...its] : its));
 }
 
 /** A column's bands, from the bottom. @type {(column: Map<?number, number>) => {rank: ?number, top: number, height: number}[]} */
@@ -48,9 +65,15 @@ function drawLanes(range) {
   pen.fillStyle = themed("--line");
   ticks().forEach(({ x }) => pen.fillRect(x, 0, 1, height));
   lanes.forEach((_, row) => pen.fillRect(0, (row + 1) * LANE - 1, GUTTER + plotWidth(), 1));
-  lanes.forEach(({ thread, columns }, row) => {
-    pen.fillStyle = ink;
-    pen.fillText(data.threads[thread], 0, (row + 0.5) * LANE, GUTTER - 8);
+  lanes.forEach(({ name, thread, columns, times }, row) => {
+    const isHeading = thread === undefined && !times;
+    Object.assign(pen, { fillStyle: ink, font: `${isHeading ? "bold " : ""}12px system-ui, sans-serif` });
+    pen.fillText(name, 0, (row + 0.5) * LANE, isHeading ? GUTTER + plotWidth() : GUTTER - 8);
+    pen.fillStyle = themed("--dim");
+    for (const { start, end } of times ?? []) {
+      const left = Math.min(Math.max(xOf(start), 0), plotWidth() - 2);
+      pen.fillRect(GUTTER + left, row * LANE + 6, Math.max(xOf(end) - left, 2), LANE - 12);
+    }
     columns.forEach((column, x) => {
       for (const { rank, top, height } of bands(column)) {
         pen.fillStyle = colour(rank);
@@ -59,7 +82,7 @@ function drawLanes(range) {
     });
   });
   const poll = polls[state.poll];
-  const row = lanes.findIndex(({ thread }) => thread === poll?.thread);
+  const row = poll ? lanes.findIndex(({ thread }) => thread === poll.thread) : -1;
   pen.strokeStyle = ink;
   if (row >= 0 && poll.end > state.from) {
     const left = Math.max(xOf(poll.start), 0);
@@ -90,9 +113,7 @@ function zoom(factor, centre = (state.from + state.to) / 2) {
 const pan = (pixels) => select({ from: timeAt(pixels), to: timeAt(pixels + plotWidth()) });
 
 function showAll() {
-  flamePath = [];
-  select({ from: 0, to: periodMs, cause: null, poll: null });
-  showFlame();
+  select({ from: 0, to: periodMs, finding: null, cause: null, poll: null, flame: [] });
 }
 
 function steerTimeline() {
@@ -111,7 +132,8 @@ function steerTimeline() {
   };
   canvas.onpointerup = (event) => {
     const x = event.offsetX - GUTTER;
-    if (drag && !drag.hasMoved) select({ poll: pollAt(x, event.offsetY)?.index ?? null });
+    const finding = lanes[Math.floor(event.offsetY / LANE)]?.finding ?? null;
+    if (drag && !drag.hasMoved) select({ finding, poll: pollAt(x, event.offsetY)?.index ?? null });
     else if (drag?.isRange) select({ from: timeAt(Math.min(drag.start, x)), to: timeAt(Math.max(drag.start, x)) });
     drag = null;
   };
@@ -144,9 +166,10 @@ function showTimeline() {
     drawLanes();
   }
   drawAxis();
-  const filled = lanes.flatMap(({ columns }, row) => (columns.length ? [row * LANE] : []));
+  const filled = lanes.flatMap(({ columns, times }, row) => (columns.length || times?.length ? [row * LANE] : []));
   const scroller = byId("lanes-scroll");
   const isInSight = (top) => top >= scroller.scrollTop && top + LANE <= scroller.scrollTop + scroller.clientHeight;
   if (filled.length && !filled.some(isInSight)) scroller.scrollTop = filled[0];
-  byId("empty").textContent = filled.length ? "" : `${state.cause === null ? "There is" : "This cause has"} no long poll in this window. Escape shows everything.`;
+  const nothing = state.cause === null ? "There is nothing" : "This cause has no long poll";
+  byId("empty").textContent = filled.length ? "" : `${nothing} in this window. Escape shows everything.`;
 }

@@ -1,6 +1,8 @@
-//! Random trees of combinators, whose leaves say where they are parked. `tasks()` must agree.
+//! Random trees of combinators, whose leaves say where they are parked. `tasks()` and a dump must both agree.
+//!
+//! It is here because a dump needs this package's debug types.
+#![cfg(target_os = "linux")]
 
-use crate::support::*;
 use futures_util::future::{BoxFuture, FutureExt};
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use futures_util::task::AtomicWaker;
@@ -109,38 +111,48 @@ impl Grower {
 
 /// The leaves that the listing names, and those that it names as certain.
 fn listed(listing: &str) -> [BTreeSet<&str>; 2] {
-    let rows = listing.lines().filter_map(|line| line.split_once(" at it::trees::"));
+    let rows = listing.lines().filter_map(|line| line.split_once(" at trees::"));
     let leaves = rows.map(|(start, rest)| (rest.split([' ', ':']).next().unwrap(), !start.ends_with("perhaps")));
     let leaves: Vec<(&str, bool)> = leaves.filter(|(name, _)| name.ends_with("_a") || name.ends_with("_b")).collect();
     [false, true]
         .map(|least| leaves.iter().filter(|&&(_, is_certain)| is_certain >= least).map(|&(name, _)| name).collect())
 }
 
+/// The leaves that a dump of this process finds polled.
+fn dumped() -> BTreeSet<String> {
+    let dump = pollcatch_inspect::dump(&pollcatch_inspect::DumpSource::Process(std::process::id()), &[], &[]).unwrap();
+    let awaits = dump.tasks.iter().flat_map(|task| &task.awaits).filter(|wait| wait.is_polled());
+    let names = awaits.filter_map(|wait| wait.site.place.function.strip_prefix("trees::")?.split(':').next());
+    names.filter(|name| name.ends_with("_a") || name.ends_with("_b")).map(String::from).collect()
+}
+
+fn ms(millis: u64) -> Duration {
+    Duration::from_millis(millis)
+}
+
 #[test]
 fn tasks_names_no_await_as_certain_that_has_ended_and_misses_none() {
-    isolated(|| {
-        let _catcher = pollcatch::Catcher::builder("a.jfr").start().unwrap();
-        let (mut parked_in_all, mut certain_in_all) = (0, 0);
-        for seed in 0..std::env::var("TEST_TREES").map_or(40, |count| count.parse().unwrap()) {
-            let runtime =
-                tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-            let mut grower =
-                Grower { random: fastrand::Rng::with_seed(seed), unused: LEAVES.into(), releases: Vec::new() };
-            let task = runtime.spawn(grower.grow(3));
-            while !task.is_finished() {
-                // A paused clock moves only once every task has parked.
-                runtime.block_on(async { tokio::time::sleep(ms(grower.random.u64(1..700))).await });
-                runtime.block_on(async { tokio::time::sleep(ms(1)).await });
-                let (listing, parked) = (pollcatch::tasks().to_string(), PARKED.lock().unwrap().clone());
-                let [named, certain] = listed(&listing);
-                assert!(parked.is_subset(&named) && certain.is_subset(&parked), "seed {seed}, {parked:?}:\n{listing}");
-                parked_in_all += parked.len();
-                certain_in_all += certain.len();
-                if !grower.releases.is_empty() {
-                    grower.releases.swap_remove(grower.random.usize(..grower.releases.len()))();
-                }
+    let dir = tempfile::tempdir().unwrap();
+    let _catcher = pollcatch::Catcher::builder(dir.path().join("a.jfr")).start().unwrap();
+    let (mut parked_in_all, mut certain_in_all) = (0, 0);
+    for seed in 0..std::env::var("TEST_TREES").map_or(40, |count| count.parse().unwrap()) {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+        let mut grower = Grower { random: fastrand::Rng::with_seed(seed), unused: LEAVES.into(), releases: Vec::new() };
+        let task = runtime.spawn(grower.grow(3));
+        while !task.is_finished() {
+            // A paused clock moves only once every task has parked.
+            runtime.block_on(async { tokio::time::sleep(ms(grower.random.u64(1..700))).await });
+            runtime.block_on(async { tokio::time::sleep(ms(1)).await });
+            let (listing, parked) = (pollcatch::tasks().to_string(), PARKED.lock().unwrap().clone());
+            let [named, certain] = listed(&listing);
+            assert!(parked.is_subset(&named) && certain.is_subset(&parked), "seed {seed}, {parked:?}:\n{listing}");
+            assert!(dumped().iter().eq(&parked), "seed {seed}: {parked:?}, {:?}", dumped());
+            parked_in_all += parked.len();
+            certain_in_all += certain.len();
+            if !grower.releases.is_empty() {
+                grower.releases.swap_remove(grower.random.usize(..grower.releases.len()))();
             }
         }
-        assert!(parked_in_all > 100 && certain_in_all * 2 > parked_in_all, "{certain_in_all} of {parked_in_all}");
-    });
+    }
+    assert!(parked_in_all > 100 && certain_in_all * 2 > parked_in_all, "{certain_in_all} of {parked_in_all}");
 }
