@@ -91,6 +91,11 @@ newest_cargo() {
   conda_cargo "$NEWEST_RUST" "" "$@"
 }
 
+nightly_cargo() {
+  rustup run nightly cargo --version >/dev/null 2>&1 || rustup toolchain install nightly --profile minimal >&2
+  CARGO_TARGET_DIR=target/rust-nightly rustup run nightly cargo "$@"
+}
+
 # Builds the tests with this name with this Cargo, and prints their path.
 test_binary() {
   "$1" test --locked --test "$2" --no-run --message-format json-render-diagnostics "${@:3}" | jq -r 'select(.profile.test).executable // empty'

@@ -20,6 +20,26 @@ pub fn median(mut values: Vec<f64>) -> f64 {
     values[values.len() / 2]
 }
 
+/// The mean, and two standard errors of it.
+pub fn mean_and_error(values: &[f64]) -> (f64, f64) {
+    let count = values.len() as f64;
+    let mean = values.iter().sum::<f64>() / count;
+    let squares: f64 = values.iter().map(|value| (value - mean).powi(2)).sum();
+    (mean, 2.0 * (squares / (count * (count - 1.0))).sqrt())
+}
+
+/// The CPU time of all of a process's threads.
+pub fn cpu_time(process_id: u32) -> Duration {
+    // SAFETY: a zeroed time is valid, and each call writes only its output.
+    unsafe {
+        let (mut clock, mut time) = (0, std::mem::zeroed::<libc::timespec>());
+        assert!(
+            libc::clock_getcpuclockid(process_id as i32, &mut clock) == 0 && libc::clock_gettime(clock, &mut time) == 0
+        );
+        Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+    }
+}
+
 /// Runs `work` this many times, and returns the nanoseconds for each.
 #[inline(always)]
 pub fn time(count: u32, mut work: impl FnMut()) -> f64 {
@@ -220,7 +240,7 @@ pub fn start_agent(builder: &mut Builder, dir: &Path) -> Result<asprof::Recordin
 }
 
 /// Two tasks wake each other, so that every poll parks. Returns the nanoseconds for each poll.
-async fn parks(count: u32) -> f64 {
+pub async fn parks(count: u32) -> f64 {
     let (pair, start) = (std::sync::Arc::new([tokio::sync::Notify::new(), tokio::sync::Notify::new()]), Instant::now());
     let its = std::sync::Arc::clone(&pair);
     tokio::spawn(async move {

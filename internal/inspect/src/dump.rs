@@ -233,7 +233,12 @@ pub fn dump(source: &DumpSource, debug: &[PathBuf], own: &[String]) -> Result<Du
     }
     target.memory.refresh();
     scan::for_each_task(&target, &objects, |address, header, vtable| {
-        tasks.extend(reader.family(header.vtable, vtable).and_then(|family| reader.task(address, header, &family)));
+        let found = reader.family(header.vtable, vtable).and_then(|family| reader.task(address, header, &family));
+        let Some(mut task) = found else { return };
+        if let Some(last) = tasks.last().filter(|last| last.awaits == task.awaits) {
+            task.awaits = Rc::clone(&last.awaits);
+        }
+        tasks.push(task);
     });
     tasks.sort_unstable_by_key(|task| task.id);
     holders::check(&mut tasks);

@@ -37,7 +37,7 @@ pub(crate) fn check(tasks: &mut [TaskInfo]) {
             }
         }
     }
-    for wait in tasks.iter().flat_map(|task| &task.awaits) {
+    for wait in tasks.iter().flat_map(|task| task.awaits.iter()) {
         if let (Detail::Permits { given, .. }, Some(claim)) = (wait.detail, claims.get_mut(&wait.resource)) {
             claim.given += u64::from(given);
         }

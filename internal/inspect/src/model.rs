@@ -108,7 +108,8 @@ pub struct TaskInfo {
     /// The name of its future.
     pub function: Rc<str>,
     pub is_blocking_job: bool,
-    pub awaits: Box<[OpenAwait]>,
+    /// Tasks in one queue share theirs.
+    pub awaits: Rc<[OpenAwait]>,
     pub holds: Box<[Hold]>,
     pub address: u64,
     /// The thread of a future in `block_on`.

@@ -211,7 +211,7 @@ impl<'a> WaitGraph<'a> {
             .iter()
             .enumerate()
             .filter(|(index, task)| task.state == TaskPhase::Parked && !self.explained.contains(index));
-        for wait in waiters.flat_map(|(_, task)| &task.awaits).filter(is_contended) {
+        for wait in waiters.flat_map(|(_, task)| task.awaits.iter()).filter(is_contended) {
             by_resource.entry(wait.resource).or_insert_with(|| {
                 let is_at_fault = |&holder: &usize| {
                     let TaskInfo { state, awaits, .. } = &self.tasks[holder];

@@ -194,7 +194,7 @@ fn of_group(task: &TaskInfo, count: u64, dump: &Dump) -> Vec<String> {
     let mut lines = vec![format!("{who}: {}{state}", task.function)];
     // The children of one parent are often alike.
     let (mut awaits, mut numbers): (Vec<(&OpenAwait, u64)>, _) = (Vec::new(), HashMap::default());
-    for wait in &task.awaits {
+    for wait in task.awaits.iter() {
         let number = *numbers.entry(Rc::as_ptr(&wait.site)).or_insert(awaits.len());
         match awaits.get_mut(number) {
             Some((_, count)) => *count += 1,

@@ -237,6 +237,7 @@ test("a diff page lists each change", async () => {
 test("waits, victims, parked tasks and processes read as in the terminal", async () => {
   const [page, printed] = [await open(["report", V4]), decoder("report", V4, "--top", "100")];
   const { lead, waits, parked, causes } = JSON.parse(decoder("report", V4, "--json"));
+  await page.evaluate(() => select({ cause: 0 }));
   const shown = await page.textContent("body").then((text) => text.slice(0, text.indexOf('{"')));
   const harm = causes[0].details.filter((detail) => /^delayed|^seen in/.test(detail));
   assert.ok(waits.length >= 5 && harm.length === 2 && /cases \d+ on /.test(harm[1]));
@@ -363,7 +364,11 @@ test("a zoom keeps the order of the findings, and the list accounts for every nu
   }));
   assert.ok(await page.locator("#findings .rest").count() > 0);
   assert.deepEqual(numbers, findings.map((_, index) => index + 1));
-  assert.match(await page.textContent("#findings"), /grew from \d+ at \d\d:\d\d:\d\d to \d+ at \S+ UTC, by \d+ a second/);
+});
+
+test("a leak has its counts with their times, and its rate", async () => {
+  const page = await open(["report", record("leak")]);
+  assert.match(await ticket(page), /grew from \d+ at \d\d:\d\d:\d\d to \d+ at \S+ UTC, by \d+ a second/);
 });
 
 test("the address keeps a finding, the flame graph's zoom and the Fold box, and opens at them", async () => {

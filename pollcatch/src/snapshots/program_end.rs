@@ -72,6 +72,21 @@ impl Ending {
         at_end_of_main: Option<(RawSnapshot, u64)>,
         totals: &WaitTotals,
     ) -> RawSnapshot {
+        let mut snapshot = self.pick(at_stop, at_end_of_main, totals);
+        // A task whose `JoinHandle` went only with `main` was no leak.
+        for group in snapshot.groups.iter_mut().filter(|group| group.is_unreachable) {
+            let mut earlier = self.last.iter().flat_map(|last| &last.groups);
+            group.is_unreachable = earlier.any(|known| known.is_unreachable && known.function == group.function);
+        }
+        snapshot
+    }
+
+    fn pick(
+        &self,
+        at_stop: RawSnapshot,
+        at_end_of_main: Option<(RawSnapshot, u64)>,
+        totals: &WaitTotals,
+    ) -> RawSnapshot {
         let now = at_stop.at;
         let latest = match at_end_of_main {
             Some((snapshot, wakes)) if !is_fall(wakes, snapshot.parked()) => return snapshot,

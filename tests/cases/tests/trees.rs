@@ -13,6 +13,9 @@ use std::task::Poll;
 use std::time::Duration;
 use tokio::sync::{Notify, mpsc, oneshot};
 
+/// A dump takes far longer than a listing, so only some of the trees are dumped.
+const DUMPED_ONE_IN: u64 = 4;
+
 static PARKED: Mutex<BTreeSet<&'static str>> = Mutex::new(BTreeSet::new());
 
 /// A leaf has one from its first poll until it ends or is dropped.
@@ -121,7 +124,7 @@ fn listed(listing: &str) -> [BTreeSet<&str>; 2] {
 /// The leaves that a dump of this process finds polled.
 fn dumped() -> BTreeSet<String> {
     let dump = pollcatch_inspect::dump(&pollcatch_inspect::DumpSource::Process(std::process::id()), &[], &[]).unwrap();
-    let awaits = dump.tasks.iter().flat_map(|task| &task.awaits).filter(|wait| wait.is_polled());
+    let awaits = dump.tasks.iter().flat_map(|task| task.awaits.iter()).filter(|wait| wait.is_polled());
     let names = awaits.filter_map(|wait| wait.site.place.function.strip_prefix("trees::")?.split(':').next());
     names.filter(|name| name.ends_with("_a") || name.ends_with("_b")).map(String::from).collect()
 }
@@ -146,7 +149,9 @@ fn tasks_names_no_await_as_certain_that_has_ended_and_misses_none() {
             let (listing, parked) = (pollcatch::tasks().to_string(), PARKED.lock().unwrap().clone());
             let [named, certain] = listed(&listing);
             assert!(parked.is_subset(&named) && certain.is_subset(&parked), "seed {seed}, {parked:?}:\n{listing}");
-            assert!(dumped().iter().eq(&parked), "seed {seed}: {parked:?}, {:?}", dumped());
+            if seed % DUMPED_ONE_IN == 0 {
+                assert!(dumped().iter().eq(&parked), "seed {seed}: {parked:?}, {:?}", dumped());
+            }
             parked_in_all += parked.len();
             certain_in_all += certain.len();
             if !grower.releases.is_empty() {

@@ -155,6 +155,8 @@ enum Tier {
     Proven,
     /// It has not ended, so its harm has no bound.
     StuckPoll,
+    /// A holder whose answer does not come. Those that wait for what it holds are its victims.
+    StuckHolder,
     /// Tasks that are stuck behind a holder that is known, and then any others.
     HeldUp,
     StuckTask,
@@ -170,6 +172,11 @@ enum Tier {
 fn harm_of_waits(found: &WaitEvidence, observed: &Observed) -> (Tier, u64) {
     match found.trouble {
         _ if !found.is_alarm => (Tier::Harmless, found.total_ns),
+        Trouble::Stuck
+            if found.usual_ns.is_some() && observed.waits.iter().any(|other| other.is_held_at(&found.at.place)) =>
+        {
+            (Tier::StuckHolder, found.total_ns)
+        }
         // In a deadlock, the lock is where the cycle is best broken.
         Trouble::Stuck if found.has_holder() => (Tier::HeldUp, found.total_ns),
         Trouble::Stuck => (Tier::StuckTask, found.total_ns),

@@ -145,6 +145,11 @@ impl WaitEvidence {
         self.at.place == *place || self.involved.iter().any(is_behind)
     }
 
+    /// Whether a task that is parked at this place probably holds what these wait for.
+    pub fn is_held_at(&self, place: &Place) -> bool {
+        self.involved.iter().any(|other| other.relation == Relation::LikelyHolder && other.place == *place)
+    }
+
     pub fn has_holder(&self) -> bool {
         self.involved.iter().any(|other| other.relation.is_holder())
     }

@@ -2,7 +2,7 @@
 
 use crate::frames;
 use crate::text::short_path;
-use pollcatch_stacks::{Frame, Stack, symbols};
+use pollcatch_stacks::{Stack, symbols};
 use std::fmt;
 use std::sync::Arc;
 
@@ -20,9 +20,8 @@ impl Place {
     pub fn of(stack: &Stack, own: &[String]) -> (Place, Option<usize>) {
         let culprit = frames::culprit(stack, own).filter(|(_, culprit)| culprit.is_own).map(|(index, _)| index);
         let outside = |crates: &[&str]| {
-            let is_outside = |name: &str| !crates.iter().any(|family| name.starts_with(family));
-            let path = |frame: &Frame| symbols::function(&frame.symbol).trim_start_matches(['<', '&']).to_string();
-            stack.iter().position(|frame| frame.symbol.contains("::") && is_outside(&path(frame)))
+            let is_outside = |name: &str| !crates.iter().any(|family| format!("{name}::").starts_with(family));
+            stack.iter().position(|frame| symbols::crate_name(&frame.symbol).is_some_and(is_outside))
         };
         let plumbing = ["pollcatch", "core::", "std::", "alloc::", "tokio::", "futures"];
         // A task can be one of Tokio's own futures, such as a `Sleep`.

@@ -114,11 +114,7 @@ fn in_queues(waits: &Waits, listing: &Listing) -> Vec<WaitEvidence> {
 fn blame_second_taking(all: &mut [WaitEvidence], outer: usize) {
     let (at, tasks) = (all[outer].at.clone(), all[outer].count);
     let is_holder = |inner: &WaitEvidence| {
-        let is_named = all[outer]
-            .involved
-            .iter()
-            .any(|other| other.relation == Relation::LikelyHolder && other.place == inner.at.place);
-        is_named
+        all[outer].is_held_at(&inner.at.place)
             && at.kind == AwaitKind::Permit
             && inner.at.what == at.what
             && inner.at.place != at.place
@@ -150,7 +146,7 @@ fn only_cancelled(total: &AwaitTotal, latest_unix_ns: i64) -> Option<WaitEvidenc
 }
 
 /// Waits of any other kind. Long ones are normal, so someone must be known to be kept waiting.
-fn elsewhere(waits: &Waits, listing: &Listing) -> Vec<WaitEvidence> {
+fn elsewhere(waits: &Waits, listing: &Listing, queues: &[WaitEvidence]) -> Vec<WaitEvidence> {
     let is_for_answer = |row: &ParkedAt| {
         row.place.is_own
             && !row.kind.is_contended()
@@ -173,6 +169,9 @@ fn elsewhere(waits: &Waits, listing: &Listing) -> Vec<WaitEvidence> {
             if waits.profile.ended_at(other).any(|total| total.woken_from.heaviest().as_ref().is_some_and(is_ours)) {
                 evidence.involve(Relation::Behind { tasks: other.count }, [other.place.clone()]);
             }
+        }
+        for queue in queues.iter().filter(|queue| queue.is_held_at(&row.place)) {
+            evidence.involve(Relation::Behind { tasks: queue.count }, [queue.at.place.clone()]);
         }
         if row.is_served || row.has_label || !evidence.involved.is_empty() {
             all.push(evidence);
@@ -197,6 +196,7 @@ pub(super) fn find(waits: &Waits, listing: &Listing) -> Vec<WaitEvidence> {
             all.push(found);
         }
     }
-    all.extend(elsewhere(waits, listing));
+    let unanswered = elsewhere(waits, listing, &all);
+    all.extend(unanswered);
     all
 }

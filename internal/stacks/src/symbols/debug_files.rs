@@ -81,11 +81,16 @@ impl DebugFiles {
         }
     }
 
+    /// A file that was given and has this build id. One with lines comes first.
+    pub fn given_for(&self, build_id: &str) -> Option<&Path> {
+        let fitting = self.given.iter().filter(|(_, given, ..)| given == build_id);
+        fitting.max_by_key(|(_, _, has_lines, _)| *has_lines).map(|(path, ..)| path.as_path())
+    }
+
     fn find(&mut self, module: &Arc<Module>) -> Option<(Image, Arc<Module>)> {
         let id = Some(&*module.build_id).filter(|id| !id.is_empty())?;
-        let given =
-            self.given.iter().filter(|(_, given, ..)| given == id).max_by_key(|(_, _, has_lines, _)| *has_lines);
-        let path = given.map_or(Path::new(&*module.path), |(path, ..)| path);
+        let given = self.given_for(id).map(PathBuf::from);
+        let path = given.as_deref().unwrap_or(Path::new(&*module.path));
         let image = Image::open(path, Access::InPlace).ok().filter(|image| image.build_id == id);
         let beside = Module { path: path.to_string_lossy().into(), ..Module::clone(module) };
         let mut image =

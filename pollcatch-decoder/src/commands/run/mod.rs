@@ -127,10 +127,18 @@ impl Arguments {
         let threshold = threshold.map(check_threshold).transpose().map_err(anyhow::Error::msg)?;
         let threshold = threshold.map(|length| ("POLLCATCH_THRESHOLD", format!("{}ns", length.as_nanos()).into()));
         let any_tokio = self.any_tokio.then(|| ("POLLCATCH_ANY_TOKIO", "on".into()));
+        let mut debug = None;
+        if !self.debug.is_empty() {
+            let paths: Vec<PathBuf> = self.debug.iter().map(std::path::absolute).collect::<Result<_, _>>()?;
+            let joined =
+                std::env::join_paths(paths).context("--debug cannot take a path with a colon here; rename it")?;
+            debug = Some(("POLLCATCH_DEBUG", joined));
+        }
         Ok([("LD_PRELOAD", library.into()), ("POLLCATCH_FILE", file.into())]
             .into_iter()
             .chain(threshold)
             .chain(any_tokio)
+            .chain(debug)
             .collect())
     }
 

@@ -1,8 +1,8 @@
 //! Searches an object's constants for vtables, and writes to them.
 
-use crate::capture;
+use crate::{capture, environment};
 use asprof_sys::objects::{Object, Writable};
-use pollcatch_stacks::symbols::{Access, Image};
+use pollcatch_stacks::symbols::{Access, DebugFiles, Image};
 use std::ffi::OsStr;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
@@ -85,8 +85,22 @@ pub(super) unsafe fn replace(words: &[(u64, u64)]) -> Result<Vec<(u64, u64)>, St
     }
 }
 
-/// The object's file, unless it has been replaced by another build's.
+/// The file with the object's symbols: its own or, if that is stripped, one that `POLLCATCH_DEBUG` names.
 pub(super) fn open(object: &Object) -> Option<Image> {
+    let own = open_own_file(object);
+    let Some(paths) =
+        environment::variable("POLLCATCH_DEBUG").filter(|_| !own.as_ref().is_some_and(Image::has_symbols))
+    else {
+        return own;
+    };
+    let files = DebugFiles::new(&std::env::split_paths(&paths).collect::<Vec<_>>());
+    let build_id = capture::describe(object).build_id;
+    let given = files.given_for(&build_id).filter(|_| !build_id.is_empty());
+    given.and_then(|path| Image::open(path, Access::Copied).ok()).filter(|image| *image.build_id == *build_id).or(own)
+}
+
+/// `None` if the file has been replaced by another build's.
+fn open_own_file(object: &Object) -> Option<Image> {
     let image = if object.is_program {
         Image::open(Path::new("/proc/self/exe"), Access::InPlace)
     } else {

@@ -126,7 +126,8 @@ pub(in crate::patch) fn patch_waker_vtables() -> Result<bool, String> {
     let candidates = unsafe { scan(&object, 4, |word, is_code| (0..4).all(|place| is_code(word(place)))) };
     let probed = Some(WAKER_VTABLE.load(Relaxed)).filter(|&vtable| vtable != 0);
     let tasks = probed.or_else(|| find_tasks_vtable(&candidates, &object, image.as_ref()));
-    let tasks = tasks.ok_or("Tokio's waker vtable could not be found with certainty, as in some stripped programs")?;
+    let tasks = tasks
+        .ok_or("Tokio's waker could not be found with certainty in this stripped program; record with `run --debug`")?;
     // SAFETY: it is the vtable of the tasks whose own vtables have passed their checks.
     if !object.holds(tasks) || !unsafe { is_in_order(tasks) } {
         return Err("this build's wakers have a layout that we do not know".into());

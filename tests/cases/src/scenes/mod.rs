@@ -53,6 +53,7 @@ pub fn run() {
         "turns" => polls::turns(),
         "in_place" => polls::in_place(),
         "restless" => polls::restless(),
+        "slow_drop" => polls::slow_drop(),
         "medley" => medley::medley(),
         "hangs" => waits::hangs(),
         "deadlock" => waits::deadlock(),

@@ -91,6 +91,14 @@ pub async fn in_place() {
     }
 }
 
+/// Freeing the index takes tens of milliseconds.
+#[crate::entry]
+pub async fn slow_drop() {
+    let build = || (0..2_000_000).map(|number: u32| number.to_string()).collect::<std::collections::LinkedList<_>>();
+    let index = spawn_blocking(build).await.unwrap();
+    tokio::spawn(async move { drop(index) }).await.unwrap();
+}
+
 #[crate::entry(worker_threads = 1)]
 pub async fn restless() {
     let task = || async {

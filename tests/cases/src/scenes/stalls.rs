@@ -187,7 +187,7 @@ async fn keep_session() {
 pub async fn left_without_wakers() {
     let mut handles: Vec<_> = (0..5).map(|_| tokio::spawn(keep_session())).collect();
     handles.retain(|_| variant() == "owned");
-    sleep(ms(1000)).await;
+    sleep(ms(3000)).await;
 }
 
 async fn transfer(from: Arc<Mutex<u32>>, to: Arc<Mutex<u32>>, both: Arc<Barrier>) {

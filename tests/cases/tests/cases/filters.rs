@@ -1,13 +1,13 @@
 //! Programs under a seccomp filter.
 
 use crate::support::*;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 /// What these scenes call without pollcatch, on x86-64.
 const PLAIN: &str = "access arch_prctl brk clock_nanosleep clone3 close epoll_create1 epoll_ctl epoll_wait eventfd2 execve \
-    exit exit_group fcntl fstat futex getrandom gettid lseek madvise mmap mprotect mremap munmap newfstatat openat poll prctl pread64 prlimit64 read \
-    rseq rt_sigaction rt_sigprocmask sched_getaffinity sched_yield set_robust_list set_tid_address sigaltstack socketpair statx write";
+    exit exit_group fcntl futex getrandom gettid madvise mmap mprotect munmap newfstatat openat poll prctl pread64 prlimit64 read \
+    rseq rt_sigaction rt_sigprocmask sched_getaffinity sched_yield set_robust_list set_tid_address sigaltstack write";
 
 /// Builds `filter.c`, which gives these calls one action and the rest another.
 fn filter(dir: &tempfile::TempDir, calls: &str, listed: &str, others: &str) -> PathBuf {
@@ -19,7 +19,7 @@ fn filter(dir: &tempfile::TempDir, calls: &str, listed: &str, others: &str) -> P
     )
 }
 
-fn under_run(filter: &PathBuf, scene: &str) -> Scene {
+fn under_run(filter: &Path, scene: &str) -> Scene {
     record_with(crate::run::command("").arg(filter).args([&plain(), scene]))
 }
 

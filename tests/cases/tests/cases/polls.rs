@@ -41,6 +41,11 @@ fn each_has_its_line() {
 }
 
 #[test]
+fn a_slow_drop_names_its_type() {
+    record("slow_drop").decode("report .").says(0, &["drop_in_place<alloc::collections::linked_list::LinkedList"]);
+}
+
+#[test]
 fn short_turns_pass_and_one_slip_fails() {
     record("turns").decode("check . --max 15ms --allow-descheduled").says(0, &["ok"]);
     record("turns slip").decode("check . --max 15ms").says(3, &["FAILED"]);

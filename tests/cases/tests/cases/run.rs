@@ -72,7 +72,6 @@ fn a_tokio_in_a_shared_library_is_recorded_and_dumped() {
 }
 
 #[test]
-#[cfg(target_arch = "x86_64")]
 fn plain_waits_of_a_stripped_program_get_their_lines_from_its_debug_file() {
     let dir = tempfile::tempdir().unwrap();
     let stripped = dir.path().join("app");

@@ -15,7 +15,8 @@ fn is_slow(part: &str, calls: &AtomicU32) -> bool {
 
 async fn price(pool: &Pool) -> i32 {
     static CALLS: AtomicU32 = AtomicU32::new(0);
-    let usual = if std::env::var("SLOW").is_ok_and(|slow| slow == "table") { "SELECT price FROM prices" } else { "SELECT 7" };
+    let usual =
+        if std::env::var("SLOW").is_ok_and(|slow| slow == "table") { "SELECT price FROM prices" } else { "SELECT 7" };
     let query = if is_slow("query", &CALLS) { "SELECT 7 FROM pg_sleep(0.4)" } else { usual };
     let client = pool.get().await.unwrap();
     client.query_one(query, &[]).await.unwrap().get(0) // queries

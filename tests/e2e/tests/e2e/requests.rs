@@ -113,7 +113,10 @@ fn a_locked_table_is_a_hang_at_the_query() {
     };
     assert!(psql().args(["-c", "CREATE TABLE prices AS SELECT 7 AS price"]).status().unwrap().success());
     let mut shop = Command::new(env!("CARGO_BIN_EXE_shop"));
-    shop.env("DATABASE", &backends.database).env("DOWNSTREAM", &backends.downstream).env("SERVER", "axum").env("SLOW", "table");
+    shop.env("DATABASE", &backends.database)
+        .env("DOWNSTREAM", &backends.downstream)
+        .env("SERVER", "axum")
+        .env("SLOW", "table");
     let (shop, address) = Process::serve(&mut shop, dir.path());
     for _ in 0..50 {
         get(&address, "/quote", "").unwrap();
@@ -126,7 +129,7 @@ fn a_locked_table_is_a_hang_at_the_query() {
     }
     let is_stuck_at_query = || {
         let report = json(dir.path(), "report . --json").remove(0);
-        is_at(&report["first"], "// queries") && report["waits"][0]["finding"] == "stuck"
+        is_at(&report["first"], "// queries") && report["lead"].to_string().contains("and still do")
     };
     eventually("the hang is found", is_stuck_at_query);
     drop(shop);
@@ -138,15 +141,23 @@ fn a_locked_table_is_a_hang_at_the_query() {
 fn the_limits_of_sqlx_and_h2_are_known_and_a_late_reader_is_healthy() {
     let backends = Backends::start();
     let record = |scene: &str| {
-        let (dir, url) = (tempfile::tempdir().unwrap(), format!("postgres://shop@127.0.0.1:{}/postgres", backends.port));
-        let ran = Command::new(env!("CARGO_BIN_EXE_limits")).arg(scene).env("DATABASE_URL", url).current_dir(&dir).status();
+        let (dir, url) =
+            (tempfile::tempdir().unwrap(), format!("postgres://shop@127.0.0.1:{}/postgres", backends.port));
+        let ran =
+            Command::new(env!("CARGO_BIN_EXE_limits")).arg(scene).env("DATABASE_URL", url).current_dir(&dir).status();
         assert!(ran.unwrap().success());
         json(dir.path(), "report . --json").remove(0)
     };
-    for (scene, mark, words) in [("sqlx", "// takes again from sqlx", "a sqlx pool"), ("h2", "// waits for the window", "an HTTP/2 window")] {
+    for (scene, mark, words) in
+        [("sqlx", "// takes again from sqlx", "a sqlx pool"), ("h2", "// waits for the window", "an HTTP/2 window")]
+    {
         let line = include_str!("../../src/bin/limits.rs").lines().position(|line| line.ends_with(mark)).unwrap() + 1;
         let report = record(scene);
-        assert!(report["first"]["line"] == line && report["lead"].to_string().contains(words), "{}", report["findings"]);
+        assert!(
+            report["first"]["line"] == line && report["lead"].to_string().contains(words),
+            "{}",
+            report["findings"]
+        );
     }
     assert_eq!(record("late_reader")["waits"], serde_json::json!([]));
 }

@@ -12,7 +12,8 @@ const polls = data.polls.map(([start, ns, thread, facts, finished, shares], inde
 
 /** The times of the findings that are no cause. A cause has its polls. @type {{finding: number, process: ?string, start: number, end: number}[]} */
 const occurrences = report.findings.flatMap(({ kind, occurrences }, finding) => (kind === "cause" ? [] : occurrences).map(({ process, start_unix_ns, duration_ns }) => {
-  const start = start_unix_ns / 1e6 - originMs;
+  // A dump can come after the last thing that its process wrote.
+  const start = Math.min(start_unix_ns / 1e6 - originMs, periodMs);
   return { finding, process, start, end: start + duration_ns / 1e6 };
 }));
 

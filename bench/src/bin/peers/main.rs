@@ -1,11 +1,15 @@
 //! Side by side: no profiler, pollcatch, async-profiler-agent's hooks, dial9 and console-subscriber.
 //!
 //! Each job gets a fresh process. console-subscriber needs a build of its own, since it has Tokio trace everything.
+//! One argument runs one part: `polls`, `requests`, `instructions` or `catching`.
 
-use anyhow::{Context, Result, bail, ensure};
-use benchmarks::{
-    PLANTED_LINES, Server, median, ms, pin_to, planted_spin, sits_at, sits_in, this_program, wrk, yields,
-};
+mod requests;
+mod workloads;
+
+use anyhow::{Result, bail, ensure};
+use axum::Router;
+use axum::routing::get;
+use benchmarks::{PLANTED_LINES, ms, pin_to, planted_spin, sits_at, sits_in, this_program, yields};
 use dial9::analysis::{TraceReader, analysis_events::Dial9Event};
 use dial9::{Dial9HandleTokioExt, RecorderPerfExt, TokioAttachOptions};
 use std::io::{Read, Write};
@@ -14,14 +18,12 @@ use std::path::Path;
 use std::process::Command;
 use tokio::runtime::{Builder, Runtime};
 
-const TOOLS: [&str; 5] = ["none", "pollcatch", "agent", "dial9", "console"];
 const PLANTED: usize = 200;
-const LOAD_SECONDS: u64 = 2;
 
-/// Runs the job on a runtime with one worker, under the tool, which writes in `dir`.
-fn under(tool: &str, dir: &Path, with_io: bool, job: impl FnOnce(Runtime) -> Result<()>) -> Result<()> {
+/// Runs the job on a runtime with this many workers, under the tool, which writes in `dir`.
+fn under(tool: &str, dir: &Path, workers: usize, with_io: bool, job: impl FnOnce(Runtime) -> Result<()>) -> Result<()> {
     let mut builder = Builder::new_multi_thread();
-    builder.worker_threads(1);
+    builder.worker_threads(workers);
     // With a driver, every `yield_now` would make a system call.
     if with_io {
         builder.enable_all();
@@ -56,13 +58,6 @@ fn under(tool: &str, dir: &Path, with_io: bool, job: impl FnOnce(Runtime) -> Res
         }
         _ => bail!("unknown tool {tool}"),
     }
-    Ok(())
-}
-
-fn time_yields(runtime: Runtime) -> Result<()> {
-    // Long stretches, so that a tool's background work falls inside them.
-    let rounds = (0..5).map(|_| runtime.block_on(runtime.spawn(yields(500_000))));
-    println!("{}", median(rounds.collect::<Result<_, _>>()?));
     Ok(())
 }
 
@@ -154,83 +149,75 @@ fn found(tool: &str, dir: &Path) -> Result<[[usize; 2]; 2]> {
 fn run_job(tool: &str, job: &str) -> Result<()> {
     let dir = tempfile::tempdir()?;
     match job {
-        "yield" => under(tool, dir.path(), false, time_yields)?,
-        "reads" => under(tool, dir.path(), true, timed_reads)?,
-        "serve" => {
-            // The service and all of its tool's threads share one core, and wrk has another.
+        "reads" => under(tool, dir.path(), 1, true, timed_reads),
+        "polls" => {
             pin_to(0);
-            let router = shop::router()?;
-            under(tool, dir.path(), true, |runtime| benchmarks::serve(&runtime, router))?;
-            println!("{}", benchmarks::bytes_in(dir.path())?);
+            under(tool, dir.path(), 1, false, |runtime| workloads::answer(&runtime, &workloads::ONE_WORKER))
+        }
+        "primitives" => {
+            under(tool, dir.path(), 2, false, |runtime| workloads::answer(&runtime, &workloads::TWO_WORKERS))
+        }
+        "serve" => {
+            // The service and all of its tool's threads share one core, and the load has another.
+            pin_to(0);
+            let router = shop::labelled(Router::new().route("/health", get(async || "ok")));
+            under(tool, &std::env::current_dir()?, 1, true, |runtime| benchmarks::serve(&runtime, router))
         }
         _ => {
-            under(tool, dir.path(), true, plant)?;
+            under(tool, dir.path(), 1, true, plant)?;
             println!("{:?}", found(tool, dir.path())?);
+            Ok(())
         }
     }
-    Ok(())
+}
+
+/// The commands that run a job under each tool.
+struct Tools {
+    names: Vec<&'static str>,
+    library: tempfile::TempDir,
+}
+
+impl Tools {
+    fn command(&self, tool: &str, job: &str) -> Result<Command> {
+        let mut command = match std::env::var_os("CONSOLE_PEERS").filter(|_| tool == "console") {
+            Some(program) => Command::new(program),
+            None => this_program(self.library.path())?,
+        };
+        command.args([tool, job]);
+        Ok(command)
+    }
+
+    fn output(&self, tool: &str, job: &str) -> Result<String> {
+        let output = self.command(tool, job)?.stderr(std::process::Stdio::inherit()).output()?;
+        ensure!(output.status.success(), "{tool} failed at {job}");
+        Ok(String::from_utf8(output.stdout)?.trim().into())
+    }
 }
 
 fn main() -> Result<()> {
-    let rounds: usize = match &std::env::args().skip(1).collect::<Vec<_>>()[..] {
+    let part = match &std::env::args().skip(1).collect::<Vec<_>>()[..] {
         [tool, job] => return run_job(tool, job),
-        [rounds] => rounds.parse()?,
-        _ => 21,
+        [part] => Some(part.clone()),
+        _ => None,
     };
-    let library = tempfile::tempdir()?;
-    let console = std::env::var_os("CONSOLE_PEERS")
-        .context("set CONSOLE_PEERS to this program, built with the feature `console`")?;
-    let program =
-        |tool: &str| if tool == "console" { Ok(Command::new(&console)) } else { this_program(library.path()) };
-    let output = |tool: &str, job: &str| -> Result<String> {
-        let output = program(tool)?.args([tool, job]).stderr(std::process::Stdio::inherit()).output()?;
-        ensure!(output.status.success(), "{tool} failed at {job}");
-        Ok(String::from_utf8(output.stdout)?.trim().into())
-    };
-    // For each tool and round: nanoseconds a yield, requests a second, p99, and bytes.
-    let mut results: [Vec<[f64; 4]>; TOOLS.len()] = Default::default();
-    for round in 0..rounds {
-        for index in (0..TOOLS.len()).map(|turn| (turn + round) % TOOLS.len()) {
-            let nanos = output(TOOLS[index], "yield")?.parse()?;
-            let server = Server::start(program(TOOLS[index])?.args([TOOLS[index], "serve"]))?;
-            let url = format!("{}/health", server.url);
-            let load = std::thread::spawn(move || {
-                pin_to(1);
-                // Each tool first looks up names, or opens files, once.
-                wrk(&url, 32, LOAD_SECONDS).and_then(|_| wrk(&url, 32, LOAD_SECONDS))
-            });
-            let load = load.join().expect("wrk's thread does not panic")?;
-            results[index].push([nanos, load.per_second, load.p99_us, server.stop()?.trim().parse()?]);
-        }
+    let mut tools = Tools { names: vec!["none", "pollcatch", "agent", "dial9"], library: tempfile::tempdir()? };
+    tools.names.extend(std::env::var_os("CONSOLE_PEERS").map(|_| "console"));
+    let is_wanted = |name: &str| part.as_ref().is_none_or(|part| part == name);
+    if is_wanted("polls") {
+        workloads::compare(&tools, "polls", &workloads::ONE_WORKER)?;
+        workloads::compare(&tools, "primitives", &workloads::TWO_WORKERS)?;
     }
-    println!(
-        "{:10}{:>9}{:>9}{:>10}{:>17}{:>9}{:>12}  [function, line] for {} sleeps and as many spins; reads broken, of {PLANTED}",
-        "",
-        "yield ns",
-        "added",
-        "req/s",
-        "vs none",
-        "p99 us",
-        "bytes",
-        PLANTED / 2
-    );
-    for (tool, result) in TOOLS.iter().zip(&results) {
-        let [nanos, per_second, p99, bytes] =
-            [0, 1, 2, 3].map(|column| median(result.iter().map(|round| round[column]).collect()));
-        let paired = || result.iter().zip(&results[0]);
-        let added = median(paired().map(|(round, none)| round[0] - none[0]).collect());
-        let changes: Vec<f64> = paired().map(|(round, none)| (round[1] / none[1] - 1.0) * 100.0).collect();
-        let mean = changes.iter().sum::<f64>() / rounds as f64;
-        // Two standard errors.
-        let error = 2.0
-            * (changes.iter().map(|change| (change - mean).powi(2)).sum::<f64>() / (rounds * (rounds - 1)) as f64)
-                .sqrt();
-        let change = format!("{mean:+.1}% ± {error:.1}%");
-        println!(
-            "{tool:10}{nanos:9.0}{added:9.0}{per_second:10.0}{change:>17}{p99:9.0}{bytes:12.0}  {}; {}",
-            output(tool, "plant")?,
-            output(tool, "reads")?
-        );
+    if is_wanted("requests") {
+        requests::compare(&tools)?;
+    }
+    if is_wanted("instructions") {
+        requests::count_instructions(&tools)?;
+    }
+    if is_wanted("catching") {
+        println!("[function, line] for {} sleeps and as many spins; reads broken, of {PLANTED}", PLANTED / 2);
+        for tool in &tools.names {
+            println!("{tool:10}{}; {}", tools.output(tool, "plant")?, tools.output(tool, "reads")?);
+        }
     }
     Ok(())
 }
