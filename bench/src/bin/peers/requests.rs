@@ -105,9 +105,10 @@ fn take_turns(
     rounds: usize,
     mut turn: impl FnMut(usize, &mut Service) -> Result<f64>,
 ) -> Result<Vec<Vec<f64>>> {
-    let mut results = vec![Vec::new(); services.len()];
+    let count = services.len();
+    let mut results = vec![Vec::new(); count];
     for round in 0..rounds {
-        for index in (0..services.len()).map(|step| (step + round) % services.len()) {
+        for index in (0..count).map(|step| (step + round) % count) {
             results[index].push(turn(index, &mut services[index])?);
         }
     }
