@@ -5,9 +5,10 @@
 use crate::model::{Detail, OpenAwait, TaskInfo, TaskPhase};
 use foldhash::{HashMap, HashSet};
 use petgraph::Direction::{Incoming, Outgoing};
+use petgraph::graph::{DiGraph, NodeIndex};
 use petgraph::graphmap::DiGraphMap;
 use pollcatch_analysis::waits::{AwaitKind, Place};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -70,7 +71,9 @@ enum Vertex {
 
 struct WaitGraph<'a> {
     tasks: &'a [TaskInfo],
-    edges: DiGraphMap<Vertex, ()>,
+    /// The tasks come first, so a task's index is that of its node.
+    graph: DiGraph<Vertex, ()>,
+    resources: HashMap<u64, NodeIndex>,
     /// The tasks that are already in a proof.
     explained: HashSet<usize>,
 }
@@ -81,27 +84,47 @@ fn is_blocked(wait: &OpenAwait) -> bool {
 
 impl<'a> WaitGraph<'a> {
     fn new(tasks: &'a [TaskInfo]) -> WaitGraph<'a> {
-        let mut edges = DiGraphMap::new();
-        for (index, task) in tasks.iter().enumerate().filter(|(_, task)| task.state == TaskPhase::Parked) {
-            for wait in task.awaits.iter().filter(|wait| is_blocked(wait)) {
-                edges.add_edge(Vertex::Task(index), Vertex::Resource(wait.resource), ());
+        let (mut graph, mut resources) = (DiGraph::with_capacity(tasks.len(), 0), HashMap::default());
+        for index in 0..tasks.len() {
+            graph.add_node(Vertex::Task(index));
+        }
+        // A node's neighbours come in the reverse of this order.
+        let from_last = || tasks.iter().enumerate().rev();
+        for (index, task) in from_last().filter(|(_, task)| task.state == TaskPhase::Parked) {
+            let wanted = task.awaits.iter().filter(|wait| is_blocked(wait)).map(|wait| wait.resource);
+            for resource in BTreeSet::from_iter(wanted) {
+                let node = *resources.entry(resource).or_insert_with(|| graph.add_node(Vertex::Resource(resource)));
+                graph.add_edge(NodeIndex::new(index), node, ());
             }
         }
-        for (index, task) in tasks.iter().enumerate() {
+        for (index, task) in from_last() {
             let held = task.holds.iter().filter(|hold| hold.is_certain).map(|hold| hold.resource);
             let given = task.awaits.iter().filter(|wait| wait.is_granted()).map(|wait| wait.resource);
-            for resource in held.chain(given).chain([task.address]) {
-                if edges.contains_node(Vertex::Resource(resource)) {
-                    edges.add_edge(Vertex::Resource(resource), Vertex::Task(index), ());
-                }
+            let nodes = held.chain(given).chain([task.address]).filter_map(|resource| resources.get(&resource));
+            for &node in BTreeSet::from_iter(nodes) {
+                graph.add_edge(node, NodeIndex::new(index), ());
             }
         }
-        WaitGraph { tasks, edges, explained: HashSet::default() }
+        WaitGraph { tasks, graph, resources, explained: HashSet::default() }
     }
 
+    /// The resource's holders are `Outgoing`, and its waiters are `Incoming`.
     fn tasks_at(&self, resource: u64, direction: petgraph::Direction) -> impl Iterator<Item = usize> {
-        let neighbours = self.edges.neighbors_directed(Vertex::Resource(resource), direction);
-        neighbours.filter_map(|vertex| if let Vertex::Task(index) = vertex { Some(index) } else { None })
+        let node = self.resources.get(&resource).into_iter();
+        node.flat_map(move |&node| self.graph.neighbors_directed(node, direction)).map(NodeIndex::index)
+    }
+
+    /// The task's resources that some task waits for.
+    fn wanted_of(&self, task: usize) -> impl Iterator<Item = u64> {
+        self.graph.neighbors_directed(NodeIndex::new(task), Incoming).filter_map(|node| match self.graph[node] {
+            Vertex::Resource(resource) => Some(resource),
+            Vertex::Task(_) => None,
+        })
+    }
+
+    /// The tasks that have what some task waits for. No other can be in a cycle.
+    fn awaited_tasks(&self) -> impl Iterator<Item = usize> {
+        (0..self.tasks.len()).filter(|&task| self.wanted_of(task).next().is_some())
     }
 
     /// Whether only the resource's known holders can end this wait.
@@ -114,7 +137,7 @@ impl<'a> WaitGraph<'a> {
             && !(wait.site.kind == AwaitKind::Message && holders.any(is_doubtful))
     }
 
-    /// The tasks that nothing can release: every await of each is closed, and every holder is one of them.
+    /// The awaited tasks that nothing can release: every await of each is closed, and every holder is one of them.
     fn trapped(&self) -> HashSet<usize> {
         let is_trapped = |index: usize| {
             let task = &self.tasks[index];
@@ -124,16 +147,13 @@ impl<'a> WaitGraph<'a> {
                 && polled.peek().is_some()
                 && polled.all(|wait| self.is_closed(index, wait))
         };
-        let in_graph =
-            self.edges.nodes().filter_map(|vertex| if let Vertex::Task(index) = vertex { Some(index) } else { None });
-        let (mut trapped, free): (HashSet<usize>, HashSet<usize>) = in_graph.partition(|&index| is_trapped(index));
-        let (mut queue, mut seen): (Vec<Vertex>, HashSet<Vertex>) =
-            (free.into_iter().map(Vertex::Task).collect(), HashSet::default());
-        while let Some(vertex) = queue.pop() {
-            if let Vertex::Task(index) = vertex {
-                trapped.remove(&index);
+        let (mut trapped, free): (HashSet<usize>, HashSet<usize>) =
+            self.awaited_tasks().partition(|&index| is_trapped(index));
+        let (mut queue, mut seen) = (Vec::from_iter(free), HashSet::default());
+        while let Some(holder) = queue.pop() {
+            for resource in self.wanted_of(holder).filter(|&resource| seen.insert(resource)) {
+                queue.extend(self.tasks_at(resource, Incoming).filter(|waiter| trapped.remove(waiter)));
             }
-            queue.extend(self.edges.neighbors_directed(vertex, Incoming).filter(|&waiter| seen.insert(waiter)));
         }
         trapped
     }
@@ -142,8 +162,8 @@ impl<'a> WaitGraph<'a> {
     fn link(&self, task: usize, is_involved: impl Fn(u64) -> bool) -> Link {
         let TaskInfo { awaits, holds, .. } = &self.tasks[task];
         let wait = awaits.iter().position(|wait| is_blocked(wait) && is_involved(wait.resource));
-        let next =
-            wait.and_then(|wait| self.tasks_at(awaits[wait].resource, Outgoing).min_by_key(|&holder| holder == task));
+        let holders = || wait.into_iter().flat_map(|wait| self.tasks_at(awaits[wait].resource, Outgoing));
+        let next = holders().find(|&holder| holder != task).or_else(|| holders().next());
         let polled = (0..awaits.len()).filter(|&index| awaits[index].is_polled());
         let wait = wait
             .or(polled
@@ -157,10 +177,7 @@ impl<'a> WaitGraph<'a> {
         let (mut queue, mut behind): (Vec<usize>, _) = (at_fault.iter().map(|link| link.task).collect(), Vec::new());
         let mut seen = HashSet::default();
         while let Some(holder) = queue.pop() {
-            for vertex in
-                self.edges.neighbors_directed(Vertex::Task(holder), Incoming).filter(|&vertex| seen.insert(vertex))
-            {
-                let Vertex::Resource(resource) = vertex else { continue };
+            for resource in self.wanted_of(holder).filter(|&resource| seen.insert(resource)).collect::<Vec<_>>() {
                 for waiter in self.tasks_at(resource, Incoming).collect::<Vec<_>>() {
                     let link = self.link(waiter, |other| other == resource);
                     // A channel with several senders is not held up by one of them.
@@ -179,14 +196,18 @@ impl<'a> WaitGraph<'a> {
 
     /// Each cycle of these tasks, as its links.
     fn cycles(&self, is_member: impl Fn(usize, u64) -> bool) -> Vec<Vec<Link>> {
-        let is_kept = |&(from, to, _): &(Vertex, Vertex, &())| match (from, to) {
-            (Vertex::Task(task), Vertex::Resource(resource)) => {
-                !self.explained.contains(&task) && is_member(task, resource)
+        let mut graph = DiGraphMap::<Vertex, ()>::new();
+        for task in self.awaited_tasks().filter(|task| !self.explained.contains(task)) {
+            for resource in self.wanted_of(task) {
+                graph.add_edge(Vertex::Resource(resource), Vertex::Task(task), ());
             }
-            _ => true,
-        };
-        let graph: DiGraphMap<Vertex, ()> =
-            self.edges.all_edges().filter(is_kept).map(|(from, to, _)| (from, to)).collect();
+            if self.tasks[task].state == TaskPhase::Parked {
+                let waits = self.tasks[task].awaits.iter();
+                for wait in waits.filter(|wait| is_blocked(wait) && is_member(task, wait.resource)) {
+                    graph.add_edge(Vertex::Task(task), Vertex::Resource(wait.resource), ());
+                }
+            }
+        }
         let mut cycles = Vec::new();
         for component in petgraph::algo::kosaraju_scc(&graph).into_iter().filter(|component| component.len() > 1) {
             let members: HashSet<Vertex> = component.iter().copied().collect();
@@ -333,6 +354,14 @@ mod tests {
         assert_eq!(found(&[task(1, &[2]), task(2, &[1]), task(3, &[1]), task(0, &[3])]), [(Hang::Deadlock, 2, 2)]);
         assert_eq!(found(&[task(1, &[2, 0]), task(2, &[1])]), [(Hang::Cycle, 2, 0)]);
         assert_eq!(found(&[task(1, &[1])]), [(Hang::Deadlock, 1, 0)]);
+    }
+
+    /// With a search of the queue for each task in it, this would take hours.
+    #[test]
+    fn a_long_queue_is_counted_behind_its_deadlock() {
+        let mut tasks = vec![task(0, &[1]); 200_000];
+        tasks.push(task(1, &[1]));
+        assert_eq!(found(&tasks), [(Hang::Deadlock, 1, 200_000)]);
     }
 
     #[test]
