@@ -174,11 +174,11 @@ impl Waits {
                     // It is a wait for work, and no queue.
                 } else if !live.is_certain && at.joins != Joins::QueuedJob {
                     self.add_uncertain(&at.stack, at.longest_ns);
-                } else if let Some(queue) = self.queue(&at.stack, at.joins) {
-                    if at.longest_ns > queue.longest_ns {
-                        queue.longest_ns = at.longest_ns;
-                        queue.at.seen.add(snapshot.run, snapshot.unix_ns, at.longest_ns);
-                    }
+                } else if let Some(queue) = self.queue(&at.stack, at.joins)
+                    && at.longest_ns > queue.longest_ns
+                {
+                    queue.longest_ns = at.longest_ns;
+                    queue.at.seen.add(snapshot.run, snapshot.unix_ns, at.longest_ns);
                 }
                 if (live.is_certain || has_no_certain) && parent != Some(Parent::Ours) {
                     places.insert(place);
