@@ -39,7 +39,7 @@ fn each_hang_has_its_line_after_an_exit_and_after_a_kill() {
         assert_eq!(at(&tasks["parked"], "waits in the body of main")["kind"], "task");
         scene
             .decode("tasks .")
-            .says(0, &["Forgetful, parked", "no await seen", "2 tasks at <tokio::time::sleep::Sleep"]);
+            .says(0, &["Forgetful, parked", "no waker left", "2 tasks at <tokio::time::sleep::Sleep"]);
     }
 }
 
