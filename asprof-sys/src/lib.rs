@@ -51,6 +51,9 @@ pub use lifecycle::recovers_from_faults;
 pub use locks::{Closed, CommandLock, RegistryLock, closed};
 #[cfg(target_os = "linux")]
 #[doc(hidden)]
+pub use search::keep_environment;
+#[cfg(target_os = "linux")]
+#[doc(hidden)]
 pub use shims::{before_command, call_before_exit, set_events_only};
 #[cfg(target_os = "linux")]
 pub use signals::{lend_sigtrap, without_signals};

@@ -8,6 +8,7 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use tempfile::TempDir;
 
 const FILE_NAME: &str = "libasyncProfiler.so";
@@ -30,14 +31,27 @@ impl From<&'static Library> for Found {
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct Places {
     /// The value of `ASPROF_LIB`, or why there is none.
     named: Result<OsString, &'static str>,
     library_path: OsString,
 }
 
+static KEPT_PLACES: OnceLock<Places> = OnceLock::new();
+
+/// Reads now the variables that say where the library is and where it is unpacked, for all later loads.
+pub fn keep_environment() {
+    KEPT_PLACES.get_or_init(Places::from_environment);
+    let _ = tempfile::env::override_temp_dir(&std::env::temp_dir());
+}
+
 impl Places {
     pub(crate) fn of_this_process() -> Places {
+        KEPT_PLACES.get().cloned().unwrap_or_else(Places::from_environment)
+    }
+
+    fn from_environment() -> Places {
         // SAFETY: `getauxval` has no preconditions.
         let named = if unsafe { libc::getauxval(libc::AT_SECURE) } != 0 {
             Err("ignored, because the process is set-uid")
@@ -100,7 +114,7 @@ fn open_bundled() -> Result<Found, String> {
         return Err("none in this build".into());
     }
     let mut reasons = String::new();
-    for parent in [std::env::temp_dir(), "/dev/shm".into()] {
+    for parent in [tempfile::env::temp_dir(), "/dev/shm".into()] {
         match open_unpacked(&parent) {
             Ok(found) => return Ok(found),
             Err(reason) => reasons += &format!("in {}: {reason}; ", parent.display()),

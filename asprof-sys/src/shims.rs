@@ -115,23 +115,27 @@ pub fn before_command(command: &CStr) {
     }
 }
 
-/// Has the program's own calls of `exit` call this first, before any exit handler.
-pub fn call_before_exit(callback: fn()) {
-    static CALLBACK: OnceLock<fn()> = OnceLock::new();
+/// Has the object's own calls of `exit` call this first, before any exit handler. A process has one such callback.
+///
+/// # Safety
+///
+/// The object must stay loaded meanwhile.
+pub unsafe fn call_before_exit(object: &crate::objects::Object, callback: fn()) {
+    type Exit = extern "C" fn(c_int) -> !;
+    static CALLS: OnceLock<(fn(), Exit)> = OnceLock::new();
     extern "C" fn exit(status: c_int) -> ! {
-        if let Some(callback) = CALLBACK.get() {
-            callback();
-        }
-        // SAFETY: this is the call that the program made.
-        unsafe { libc::exit(status) }
+        let (callback, real_exit) = CALLS.wait();
+        callback();
+        real_exit(status)
     }
-    // If this code were in the program, the call above would come back here.
-    let program = crate::objects::program().filter(|program| !program.holds(exit as *const () as u64));
-    if let Some(program) = program.as_ref().and_then(Imports::of)
-        && CALLBACK.set(callback).is_ok()
-    {
+    // SAFETY: the name is a C string, and that function has this type. Our own import would not do: in a program that is
+    // not position-independent, it can lead through the slot that is redirected here.
+    let real_exit =
+        unsafe { std::mem::transmute::<*mut c_void, Option<Exit>>(libc::dlsym(libc::RTLD_NEXT, c"exit".as_ptr())) };
+    if let Some((imports, real_exit)) = Imports::of(object).zip(real_exit) {
+        CALLS.get_or_init(|| (callback, real_exit));
         // SAFETY: it has the type and the meaning of the function that it replaces.
-        unsafe { program.redirect(c"exit", exit as *const () as usize) };
+        unsafe { imports.redirect(c"exit", exit as *const () as usize) };
     }
 }
 

@@ -97,7 +97,10 @@ pub fn spawn_without_signals<T: Send + 'static>(
     name: &str,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<std::thread::JoinHandle<T>, Error> {
-    let spawned = ffi::os::without_signals(|| std::thread::Builder::new().name(name.replace('\0', "")).spawn(work));
+    /// The standard library's default. A `RUST_MIN_STACK` is chosen for the program's threads, and may be too small for ours.
+    const STACK_SIZE: usize = 2 << 20;
+    let builder = std::thread::Builder::new().name(name.replace('\0', "")).stack_size(STACK_SIZE);
+    let spawned = ffi::os::without_signals(|| builder.spawn(work));
     spawned
         .map_err(|cause| Error::new(ErrorKind::Io, format!("cannot start the thread {name}: {cause}")).caused_by(cause))
 }

@@ -12,6 +12,7 @@ static KEPT: OnceLock<Vec<(OsString, OsString)>> = OnceLock::new();
 #[cfg(supported)]
 pub(crate) fn keep() {
     KEPT.get_or_init(|| {
+        asprof_sys::keep_environment();
         std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"POLLCATCH")).collect()
     });
 }

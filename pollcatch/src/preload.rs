@@ -2,7 +2,6 @@
 
 use crate::catcher::{self, CatcherBuilder, from_environment};
 use crate::environment::{self, switch, variable};
-use crate::os;
 use crate::patch::{self, TokioCopy};
 use crate::state::Flag;
 use crate::sync::lock;
@@ -39,11 +38,16 @@ fn give_up(reason: &str) {
 
 /// Whether the program itself has a Tokio. That one is recorded, whatever its libraries have.
 static PROGRAM_HAS_TOKIO: LazyLock<bool> = LazyLock::new(|| TokioCopy::in_program().is_some());
+/// It is read only in a process that has a Tokio, so that no other warns of a bad value.
+static IS_ON: LazyLock<bool> = LazyLock::new(|| switch("POLLCATCH", true));
 
-/// Called before `main`.
+/// Called on the main thread, before `main`.
 pub fn on_load() {
     environment::keep();
-    if let Some(copy) = TokioCopy::in_program() {
+    // A return from `main` runs the main thread's destructors before any exit handler. Any thread may load a Tokio later.
+    thread_local!(static AT_EXIT: WaitForStart = const { WaitForStart });
+    AT_EXIT.with(|_| {});
+    if let Some(copy) = TokioCopy::in_program().filter(|_| *IS_ON) {
         prepare(copy);
     }
 }
@@ -59,7 +63,7 @@ pub unsafe fn on_library(address: u64) {
         return;
     }
     // SAFETY: the caller's promise.
-    match unsafe { TokioCopy::in_library(address) } {
+    match unsafe { TokioCopy::in_library(address, || *IS_ON) } {
         Some(copy) if patch::is_preloaded() => {
             enrol(&format!("{} has its second Tokio, and only the first is timed", printable(&copy.name())));
         }
@@ -70,9 +74,6 @@ pub unsafe fn on_library(address: u64) {
 
 /// It starts no thread and takes no signal, since the program may never run a task, or may fork first.
 fn prepare(copy: TokioCopy) {
-    if !switch("POLLCATCH", true) {
-        return;
-    }
     if copy.has(linked::has_pollcatch) {
         enrol("linked");
         return;
@@ -87,12 +88,7 @@ fn prepare(copy: TokioCopy) {
         return give_up(&error.to_string());
     }
     *lock(&BUILDER) = Some(builder);
-    // A return from `main` runs the main thread's destructors before any exit handler.
-    if os::Thread::current().id == std::process::id() {
-        thread_local!(static AT_EXIT: WaitForStart = const { WaitForStart });
-        AT_EXIT.with(|_| {});
-    }
-    asprof_sys::call_before_exit(wait_for_start);
+    copy.call_before_exit(wait_for_start);
 }
 
 struct WaitForStart;

@@ -1,7 +1,9 @@
 //! The functions that the loader calls.
 
 use std::arch::naked_asm;
-use std::panic::catch_unwind;
+use std::cell::Cell;
+use std::ffi::c_char;
+use std::panic::{UnwindSafe, catch_unwind};
 
 // SAFETY: the loader calls each function in this section once, before `main`. This one takes no arguments and never unwinds.
 #[unsafe(link_section = ".init_array")]
@@ -9,7 +11,16 @@ use std::panic::catch_unwind;
 static ON_LOAD: extern "C" fn() = on_load;
 
 extern "C" fn on_load() {
-    let _ = catch_unwind(pollcatch::__preloaded);
+    enter(pollcatch::__preloaded);
+}
+
+/// Our first allocation can make the program's allocator load a library, whose constructors then come here too.
+fn enter(work: impl FnOnce() + UnwindSafe) {
+    thread_local!(static IS_INSIDE: Cell<bool> = const { Cell::new(false) });
+    if !IS_INSIDE.replace(true) {
+        let _ = catch_unwind(work);
+        IS_INSIDE.set(false);
+    }
 }
 
 /// Every shared library calls this hook of gprof's before its constructors, if any object defines it. So we learn of a
@@ -25,6 +36,14 @@ unsafe extern "C" fn __gmon_start__() {
 }
 
 unsafe extern "C" fn on_library(caller: u64) {
+    unsafe extern "C" {
+        static mut environ: *const *const c_char;
+    }
+    // A library that does not need the C library can start before that has set this. Such a library has no Tokio.
+    // SAFETY: the word is aligned and always mapped, and the read follows no pointer.
+    if unsafe { (&raw const environ).read_volatile() }.is_null() {
+        return;
+    }
     // SAFETY: the caller is the `_init` of an object, which the loader is running on this thread.
-    let _ = catch_unwind(|| unsafe { pollcatch::__library_loaded(caller) });
+    enter(|| unsafe { pollcatch::__library_loaded(caller) });
 }

@@ -1,5 +1,6 @@
 //! Maps this process's memory, and reads it with no risk of a fault.
 
+use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::ptr::{self, NonNull};
 
@@ -76,16 +77,14 @@ pub(crate) fn read_array<const N: usize>(address: u64) -> Option<[u8; N]> {
 }
 
 /// The process's memory as a file, for where a seccomp filter refuses `process_vm_readv` or `process_vm_writev`.
-pub(super) fn memory_file() -> Option<std::fs::File> {
-    std::fs::File::options().read(true).write(true).open("/proc/self/mem").ok()
-}
+pub(super) const MEMORY_FILE: &str = "/proc/self/mem";
 
 /// As [`read_array`], even under such a filter. It is not for a signal handler.
 pub(crate) fn read_array_somehow<const N: usize>(address: u64) -> Option<[u8; N]> {
     let mut bytes = [0; N];
     let is_refused = || std::io::Error::last_os_error().raw_os_error() != Some(libc::EFAULT);
     match read(address, &mut bytes) {
-        0 if is_refused() => memory_file()?.read_exact_at(&mut bytes, address).ok().map(|()| bytes),
+        0 if is_refused() => File::open(MEMORY_FILE).ok()?.read_exact_at(&mut bytes, address).ok().map(|()| bytes),
         len => (len == N).then_some(bytes),
     }
 }

@@ -1,6 +1,6 @@
 //! A window onto a file, which any thread can write to with no descriptor, and which no change to the file makes fault.
 
-use super::memory::memory_file;
+use super::memory::MEMORY_FILE;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::AtomicU64;
@@ -43,8 +43,8 @@ pub(crate) fn write(offset: u64, bytes: &[u8]) -> bool {
         let errno = *libc::__errno_location();
         let copied = libc::syscall(libc::SYS_process_vm_writev, libc::getpid(), &from, 1usize, &to, 1usize, 0usize);
         let is_refused = copied < 0 && *libc::__errno_location() != libc::EFAULT;
-        let through_file = || memory_file().is_some_and(|file| file.write_all_at(bytes, to.iov_base as u64).is_ok());
-        let is_written = if is_refused { through_file() } else { copied == bytes.len() as libc::c_long };
+        let through_file = || File::options().write(true).open(MEMORY_FILE)?.write_all_at(bytes, to.iov_base as u64);
+        let is_written = if is_refused { through_file().is_ok() } else { copied == bytes.len() as libc::c_long };
         *libc::__errno_location() = errno;
         is_written
     };

@@ -33,17 +33,17 @@ impl TokioCopy {
         objects::program().map(TokioCopy).filter(|copy| copy.has(linked::has_tokio))
     }
 
-    /// Of the library that holds this address. If it has a Tokio, this pins it.
+    /// Of the library that holds this address. If it has a Tokio and `is_wanted` agrees, this pins it.
     ///
     /// # Safety
     ///
     /// The loader must be running that library's constructors on this thread.
-    pub(crate) unsafe fn in_library(address: u64) -> Option<TokioCopy> {
+    pub(crate) unsafe fn in_library(address: u64, is_wanted: impl FnOnce() -> bool) -> Option<TokioCopy> {
         let object = objects::holding(address).filter(|object| !object.is_program && !is_ours(object))?;
         // Rust's standard library calls this and few others do, which spares reading the constants of most libraries.
         // SAFETY: a library is not unloaded during its constructors.
         let is_rust = unsafe { asprof_sys::calls(&object, c"__cxa_thread_atexit_impl") };
-        (is_rust && has_tokio(&object)? && object.pin()).then_some(TokioCopy(object))
+        (is_rust && has_tokio(&object)? && is_wanted() && object.pin()).then_some(TokioCopy(object))
     }
 
     pub(crate) fn has(&self, test: impl Fn(&[u8]) -> bool) -> bool {
@@ -56,9 +56,17 @@ impl TokioCopy {
     }
 
     /// Makes it the one that [`chosen`] gives.
-    pub(crate) fn choose(self) {
+    pub(crate) fn choose(&self) {
         if !self.0.is_program {
-            CHOSEN_LIBRARY.get_or_init(|| self.0);
+            CHOSEN_LIBRARY.get_or_init(|| self.0.clone());
+        }
+    }
+
+    /// Has its calls of `exit`, and the program's, call this first.
+    pub(crate) fn call_before_exit(&self, callback: fn()) {
+        for object in objects::program().iter().chain([&self.0]) {
+            // SAFETY: neither is ever unloaded.
+            unsafe { asprof_sys::call_before_exit(object, callback) };
         }
     }
 }

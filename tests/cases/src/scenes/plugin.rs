@@ -22,3 +22,15 @@ extern "C" fn serve() {
     // It serves until its input ends.
     let _ = std::io::stdin().lines().count();
 }
+
+#[unsafe(no_mangle)]
+extern "C" fn run_one_task() {
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    runtime.block_on(runtime.spawn(async {})).unwrap();
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn exit_in_first_task() {
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let _ = runtime.block_on(runtime.spawn(async { std::process::exit(7) }));
+}

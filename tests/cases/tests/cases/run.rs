@@ -48,13 +48,39 @@ fn a_program_that_hangs_is_dumped_and_the_proof_outlives_it() {
     scene.decode("check . --max 1h").says(3, &["FAILED", "eadlock"]);
 }
 
+fn plugin() -> std::path::PathBuf {
+    let plugin = std::path::Path::new(env!("CARGO_BIN_EXE_cases")).with_file_name("examples/libplugin.so");
+    assert!(plugin.exists(), "build the plugin first: cargo build -p cases --example plugin");
+    plugin
+}
+
+#[test]
+fn an_exit_waits_for_our_start_whichever_thread_and_object_makes_it() {
+    let dir = tempfile::tempdir().unwrap();
+    let host = compile(&dir, "hasty_host.c", &["-fno-pic", "-no-pie", "-ldl", "-pthread"].map(String::from));
+    for ending in [&["run_one_task"][..], &["run_one_task", "exit"], &["exit_in_first_task"]] {
+        record_with(command("").arg(&host).arg(plugin()).args(ending)).ran.says(7, &["recorded to"]);
+    }
+}
+
+#[test]
+fn a_library_that_starts_before_the_c_library_costs_no_settings() {
+    let dir = tempfile::tempdir().unwrap();
+    let script = "echo 'int leaf(void) { return 1; }' | cc -xc - -shared -fPIC -Wl,--as-needed -o libleaf.so
+        echo 'int leaf(void); int stem(void) { return leaf(); }' |
+            cc -xc - -shared -fPIC -L. -lleaf -Wl,-rpath,$PWD -o libstem.so";
+    assert!(Command::new("sh").args(["-ec", script]).current_dir(&dir).status().unwrap().success());
+    let mut run = command("-o chosen.jfr");
+    let scene = record_with(run.args([&plain(), "small_stacks"]).env("LD_PRELOAD", dir.path().join("libstem.so")));
+    scene.ran.says(0, &["recorded to", "chosen.jfr"]);
+    assert!(!scene.dir.path().join("pollcatch.jfr").exists());
+}
+
 #[test]
 fn a_tokio_in_a_shared_library_is_recorded_and_dumped() {
     let (dir, mut process_id) = (tempfile::tempdir().unwrap(), String::new());
-    let plugin = std::path::Path::new(env!("CARGO_BIN_EXE_cases")).with_file_name("examples/libplugin.so");
-    assert!(plugin.exists(), "build the plugin first: cargo build -p cases --example plugin");
     let mut run = command("");
-    run.arg(compile(&dir, "plugin_host.c", &["-ldl".into()])).arg(plugin).current_dir(&dir);
+    run.arg(compile(&dir, "plugin_host.c", &["-ldl".into()])).arg(plugin()).current_dir(&dir);
     let mut child = run.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     BufReader::new(child.stdout.take().unwrap()).read_line(&mut process_id).unwrap();
     eventually(|| decode(dir.path(), "report . --json").out.contains(r#""kind":"proof""#));
