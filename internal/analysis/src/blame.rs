@@ -189,8 +189,7 @@ impl PollExt for Poll {
         }
         let Some(sample) = self.samples.iter().max_by_key(|sample| sample.weight_ns) else { return };
         // To block for good on a socket, a pipe or a channel is what such a call is for.
-        let is_in_runtime =
-            frames::inside_poll(&sample.stack).iter().any(|frame| frame.symbol.starts_with(names::PARK));
+        let is_in_runtime = frames::inside_poll(&sample.stack).iter().any(|frame| names::parks_block_on(&frame.symbol));
         let waits_for_lock = sample.wait.is_some() && frames::futex_kind(&sample.stack) == Some(WaitKind::Lock);
         if frames::excuses(&sample.stack) == [false, true] && !sample.allowed && (is_in_runtime || waits_for_lock) {
             (self.is_hung, self.excused, self.excused_ns) = (true, false, 0);

@@ -224,7 +224,7 @@ pub fn dump(source: &DumpSource, debug: &[PathBuf], own: &[String]) -> Result<Du
     let (mut tasks, mut threads) = (Vec::new(), Vec::new());
     for (thread, (stack, is_whole)) in target.threads.iter().zip(&unwound) {
         let mut named = named(thread, stack, *is_whole, &objects);
-        let is_asleep = named.is_idle || named.stack.iter().any(|frame| frame.symbol.starts_with(names::PARK));
+        let is_asleep = named.is_idle || named.stack.iter().any(|frame| names::parks_block_on(&frame.symbol));
         if is_asleep && let Some(root) = reader.find_root(stack) {
             named.is_idle |= root.awaits.iter().any(|wait| wait.site.place.is_own);
             tasks.push(TaskInfo { thread_id: Some(thread.id), ..root });

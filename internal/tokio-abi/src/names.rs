@@ -97,8 +97,10 @@ pub const DROP_THEIR_WAKER: [&str; 5] = [
     "tokio::runtime::io::scheduled_io::Readiness",
 ];
 
-/// A thread in `block_on` sleeps in this module.
-pub const PARK: &str = "tokio::runtime::park::";
+/// Whether the function with this symbol is one in which `block_on` sleeps. A method's v0 symbol starts with a bracket.
+pub fn parks_block_on(symbol: &str) -> bool {
+    symbol.trim_start_matches('<').starts_with("tokio::runtime::park::")
+}
 
 /// The threads of the blocking pool run in this module.
 pub const POOL: &str = "tokio::runtime::blocking::pool::";

@@ -46,7 +46,8 @@ pub fn calls(frames: &[Arc<Frame>]) -> Vec<String> {
         let (word, is_rust) = (last_word(frame), frame.symbol.contains("::"));
         let is_telling = word.split('_').any(|part| TELLING.split(' ').any(|telling| telling == part));
         // Of nested drops, those of the standard library's containers say nothing.
-        let is_drop = word == "drop_in_place" && !["<core::", "<alloc::"].iter().any(|std| frame.symbol.contains(std));
+        let is_drop = ["drop_in_place", "drop_glue"].contains(&word.as_str())
+            && !["<core::", "<alloc::"].iter().any(|std| frame.symbol.contains(std));
         if index == 0 || (is_rust && (is_drop || (is_telling && !words.contains(&word)))) {
             calls.push(name(frame));
             words.push(word);
