@@ -55,6 +55,8 @@ pub(crate) struct SiteStack {
     site: Site,
     /// An address inside each call, the innermost first.
     pub(crate) calls: Box<[u64]>,
+    /// How many of those are in Tokio's functions that clone wakers, or in what those call.
+    cloner_depth: usize,
     /// False if it was cut, or folded.
     pub(crate) is_whole: bool,
     pub(crate) named: OnceLock<Stack>,
@@ -122,12 +124,16 @@ fn fold(calls: &mut Vec<u64>, scratch: &mut Vec<(u64, usize)>, only_innermost: b
     true
 }
 
+fn cloner_at(call: u64) -> Option<Cloner> {
+    let cloners = CLONERS.get()?;
+    let (addresses, cloner) = cloners[..cloners.partition_point(|(addresses, _)| addresses.start <= call)].last()?;
+    addresses.contains(&call).then_some(*cloner)
+}
+
 /// The flag for the function that cloned the waker. `calls` begins in the caller of the vtable's function.
 fn cloner_flag(calls: &[u64]) -> u16 {
-    let cloners = CLONERS.get().map_or(&[][..], Vec::as_slice);
-    for call in calls {
-        let before = &cloners[..cloners.partition_point(|(addresses, _)| addresses.start <= *call)];
-        match before.last().filter(|(addresses, _)| addresses.contains(call)).map(|&(_, cloner)| cloner) {
+    for &call in calls {
+        match cloner_at(call) {
             Some(Cloner::Forwarder) => {}
             Some(Cloner::Keeper) => return KEEPER,
             Some(Cloner::Semaphore) => return SEMAPHORE,
@@ -204,7 +210,9 @@ impl Site {
         let site = Site(last as u16 + 1);
         site.set(flag);
         LABELS[last + 1].store(label, Relaxed);
-        let known = push(stacks, SiteStack { site, calls: calls.into(), is_whole, named: OnceLock::new() });
+        let cloner_depth = calls.iter().rposition(|&call| cloner_at(call).is_some()).map_or(0, |index| index + 1);
+        let known =
+            push(stacks, SiteStack { site, calls: calls.into(), cloner_depth, is_whole, named: OnceLock::new() });
         BY_NUMBER[last + 1].set(Some(known));
         site
     }
@@ -282,6 +290,13 @@ impl Site {
     #[inline(always)]
     pub(crate) fn is_idle(self) -> bool {
         self.has(IDLE)
+    }
+
+    /// Whether the two differ only inside Tokio's cloner. `Notified` clones at one line in its first poll, and at another later.
+    #[inline(never)]
+    pub(super) fn has_same_callers(self, other: Site) -> bool {
+        let callers = |site: Site| site.stack().and_then(|stack| stack.calls.get(stack.cloner_depth..));
+        self.label() == other.label() && callers(self).is_some() && callers(self) == callers(other)
     }
 
     /// What the function that clones the waker here is, if it is one of Tokio's that we know.

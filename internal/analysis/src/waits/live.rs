@@ -38,7 +38,7 @@ pub(super) fn excludes(one: &Stack, other: &Stack) -> bool {
     let shared = shared_frames(one, other);
     let Some((a, b)) = one.iter().rev().zip(other.iter().rev()).nth(shared) else { return false };
     let caller = one.iter().rev().take(shared).next_back();
-    let is_in_poll_fn = caller.is_some_and(|caller| caller.symbol.contains("poll_fn"));
+    let is_in_poll_fn = caller.is_some_and(|caller| symbols::function(&caller.symbol).contains("poll_fn"));
     a.symbol == b.symbol && a.line != 0 && b.line != 0 && is_async_body(a) && !is_in_poll_fn
 }
 
@@ -55,8 +55,9 @@ fn combinators(stack: &Stack) -> usize {
         }
         let (closure, inner) = (&stack[index - 1], &stack[..index - 1]);
         // The macros are built on `poll_fn`. So are many futures that wait by themselves, but those poll no other future.
-        let is_macro =
-            path.contains("poll_fn::PollFn") && !closure.symbol.starts_with("tokio::") && inner.iter().any(is_future);
+        let is_macro = path.contains("poll_fn::PollFn")
+            && !symbols::function(&closure.symbol).starts_with("tokio::")
+            && inner.iter().any(is_future);
         let is_named = path.ends_with("::poll") && BY_NAME.iter().any(|name| path.contains(name));
         count += usize::from(is_macro || is_named);
     }
@@ -150,6 +151,14 @@ mod tests {
     fn a_branch_that_lost_is_dropped_once_the_task_is_at_another_line() {
         assert_eq!(certainties(vec![at(RECV, 10, 1), at(SLEEP, 10, 1)]), [true, true]);
         assert_eq!(certainties(vec![at(RECV, 10, 1), at(SLEEP, 20, 0)]), [true]);
+    }
+
+    #[test]
+    fn a_poll_fn_of_tokios_own_is_no_macro_in_either_mangling() {
+        for closure in [RECV, "<tokio::sync::mpsc::bounded::Receiver<()>>::recv::{closure#0}"] {
+            let symbols = [RECV, closure, "<core::future::poll_fn::PollFn<F> as core::future::Future>::poll"];
+            assert_eq!(combinators(&symbols.into_iter().map(|symbol| frame(symbol, 1)).collect()), 0, "{closure}");
+        }
     }
 
     #[test]

@@ -158,5 +158,6 @@ impl WakerCall {
 #[inline(always)]
 fn is_same_wait(old: Mark, new: Mark) -> bool {
     let are_semaphores = || [old, new].iter().all(|mark| mark.site.cloner() == Some(Cloner::Semaphore));
-    old.state.is_tagged_wait() && new.state.is_tagged_wait() && (old.site == new.site || are_semaphores())
+    let is_same_await = || old.site == new.site || are_semaphores() || old.site.has_same_callers(new.site);
+    old.state.is_tagged_wait() && new.state.is_tagged_wait() && is_same_await()
 }

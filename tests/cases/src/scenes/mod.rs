@@ -64,6 +64,7 @@ pub fn run() {
         "victims" => waits::victims(),
         "frozen" => waits::frozen(),
         "children" => wakers::children(),
+        "polled_again" => time::polled_again(),
         "heartbeat" => wakers::heartbeat(),
         "branches" => wakers::branches(),
         "recursion" => wakers::recursion(),

@@ -95,6 +95,32 @@ pub async fn planted() {
     }
 }
 
+async fn with_heartbeat(work: impl Future) {
+    let (mut work, mut beats) = (std::pin::pin!(work), tokio::time::interval(ms(30)));
+    loop {
+        tokio::select! { _ = &mut work => break, _ = beats.tick() => {} }
+    }
+}
+
+/// Each of these futures can clone its waker at another line when it is polled again.
+#[crate::entry]
+pub async fn polled_again() {
+    let io = tokio::spawn(with_heartbeat(async { ask(&mut peer(), 500).await }));
+    let (bell, (sender, mut news)) = (Arc::new(tokio::sync::Notify::new()), tokio::sync::broadcast::channel(1));
+    let ringer = Arc::clone(&bell);
+    let notified = tokio::spawn(with_heartbeat(async move {
+        later(ms(500), move || ringer.notify_one());
+        bell.notified().await; // is notified beside a heartbeat
+    }));
+    let told = tokio::spawn(with_heartbeat(async move {
+        later(ms(500), move || _ = sender.send(()));
+        news.recv().await.unwrap(); // gets news beside a heartbeat
+    }));
+    for task in [io, notified, told] {
+        task.await.unwrap();
+    }
+}
+
 async fn board() {
     let mut peer = peer();
     for _column in 0..6 {

@@ -39,6 +39,15 @@ pub fn assert_planted_waits_are_counted(scene: &Scene) {
 }
 
 #[test]
+fn every_kind_of_wait_is_one_wait_when_it_is_polled_again() {
+    let awaits = &record("polled_again").json("awaits .")[0]["awaits"];
+    for mark in ["awaits the peer", "is notified beside a heartbeat", "gets news beside a heartbeat"] {
+        let found = at(awaits, mark);
+        assert!(found["count"] == 1 && found["cancelled"] == 0, "{mark}: {}", found["text"]);
+    }
+}
+
+#[test]
 fn every_kind_of_wait_is_counted_once() {
     let scene = record("planted");
     assert_planted_waits_are_counted(&scene);
