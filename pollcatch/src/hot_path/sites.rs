@@ -7,12 +7,14 @@ use crate::capture::{OwnStack, StackShape, Walker};
 use crate::os::SharedRef;
 use pollcatch_analysis::waits::{Awaited, Parent};
 use pollcatch_format::{Joins, Limit};
-use pollcatch_stacks::Stack;
+use pollcatch_stacks::symbols::crate_name;
+use pollcatch_stacks::{Frame, Stack};
 use pollcatch_tokio_abi::names::Cloner;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
-use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU16, AtomicUsize};
+use std::sync::{Arc, OnceLock};
 
 pub(super) const SITE_BITS: u32 = 14;
 pub(super) const MAX_SITES: usize = 1 << SITE_BITS;
@@ -60,6 +62,8 @@ pub(crate) struct SiteStack {
     /// False if it was cut, or folded.
     pub(crate) is_whole: bool,
     pub(crate) named: OnceLock<Stack>,
+    /// A hash of what it waits for, and of its lines outside Tokio's future. It is set once it has been named.
+    lines: OnceLock<u64>,
 }
 
 /// A node of a list that is only ever added to, so that reading it takes no lock.
@@ -144,6 +148,16 @@ fn cloner_flag(calls: &[u64]) -> u16 {
     0
 }
 
+fn hash_lines(stack: &Stack, awaited: &Awaited) -> u64 {
+    let is_inside = |frame: &&Arc<Frame>| matches!(crate_name(&frame.symbol), None | Some("core" | "std" | "tokio"));
+    let mut hasher = DefaultHasher::new();
+    awaited.words.hash(&mut hasher);
+    for frame in stack.iter().skip_while(is_inside) {
+        (&frame.symbol, frame.line).hash(&mut hasher);
+    }
+    hasher.finish()
+}
+
 impl Site {
     pub(crate) const NONE: Site = Site(0);
 
@@ -211,8 +225,17 @@ impl Site {
         site.set(flag);
         LABELS[last + 1].store(label, Relaxed);
         let cloner_depth = calls.iter().rposition(|&call| cloner_at(call).is_some()).map_or(0, |index| index + 1);
-        let known =
-            push(stacks, SiteStack { site, calls: calls.into(), cloner_depth, is_whole, named: OnceLock::new() });
+        let known = push(
+            stacks,
+            SiteStack {
+                site,
+                calls: calls.into(),
+                cloner_depth,
+                is_whole,
+                named: OnceLock::new(),
+                lines: OnceLock::new(),
+            },
+        );
         BY_NUMBER[last + 1].set(Some(known));
         site
     }
@@ -244,7 +267,11 @@ impl Site {
     }
 
     /// Notes what its names show.
-    pub(crate) fn classify(self, awaited: &Awaited) {
+    pub(crate) fn classify(self, named: &Stack) {
+        let awaited = Awaited::of(named, Joins::Nothing);
+        if let Some(stack) = self.stack() {
+            stack.lines.get_or_init(|| hash_lines(named, &awaited));
+        }
         if !awaited.kind.is_contended() {
             self.set(IDLE);
         }
@@ -292,11 +319,14 @@ impl Site {
         self.has(IDLE)
     }
 
-    /// Whether the two differ only inside Tokio's cloner. `Notified` clones at one line in its first poll, and at another later.
+    /// Whether the two are one await in the source. Tokio's `Notified` clones at one line in its first poll, and at another
+    /// later. And the compiler can copy a branch of `select!`, which only the names show.
     #[inline(never)]
-    pub(super) fn has_same_callers(self, other: Site) -> bool {
-        let callers = |site: Site| site.stack().and_then(|stack| stack.calls.get(stack.cloner_depth..));
-        self.label() == other.label() && callers(self).is_some() && callers(self) == callers(other)
+    pub(super) fn is_same_await(self, other: Site) -> bool {
+        let Some((one, two)) = self.stack().zip(other.stack()) else { return false };
+        let has_same_callers = one.calls.get(one.cloner_depth..) == two.calls.get(two.cloner_depth..);
+        let has_same_lines = one.lines.get().is_some_and(|lines| two.lines.get() == Some(lines));
+        self.label() == other.label() && (has_same_callers || has_same_lines)
     }
 
     /// What the function that clones the waker here is, if it is one of Tokio's that we know.

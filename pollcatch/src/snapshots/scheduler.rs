@@ -15,8 +15,7 @@ use crate::os;
 use crate::state::Run;
 use crate::sync::lock;
 use pollcatch_analysis::frames;
-use pollcatch_analysis::waits::Awaited;
-use pollcatch_format::{Joins, Snapshot, Taken, Waited};
+use pollcatch_format::{Snapshot, Taken, Waited};
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -200,7 +199,7 @@ impl SnapshotScheduler {
             let stack = namer.site(site);
             // A stripped program's waits are all counted, and the decoder tells them apart.
             if !frames::is_stripped(&stack) {
-                site.classify(&Awaited::of(&stack, Joins::Nothing));
+                site.classify(&stack);
             }
             self.sites_named += 1;
         }

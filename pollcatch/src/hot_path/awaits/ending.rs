@@ -158,6 +158,6 @@ impl WakerCall {
 #[inline(always)]
 fn is_same_wait(old: Mark, new: Mark) -> bool {
     let are_semaphores = || [old, new].iter().all(|mark| mark.site.cloner() == Some(Cloner::Semaphore));
-    let is_same_await = || old.site == new.site || are_semaphores() || old.site.has_same_callers(new.site);
+    let is_same_await = || old.site == new.site || are_semaphores() || old.site.is_same_await(new.site);
     old.state.is_tagged_wait() && new.state.is_tagged_wait() && is_same_await()
 }

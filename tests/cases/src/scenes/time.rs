@@ -96,28 +96,38 @@ pub async fn planted() {
 }
 
 async fn with_heartbeat(work: impl Future) {
-    let (mut work, mut beats) = (std::pin::pin!(work), tokio::time::interval(ms(30)));
+    let (mut work, mut beats) = (std::pin::pin!(work), interval(ms(100)));
+    beats.tick().await;
     loop {
         tokio::select! { _ = &mut work => break, _ = beats.tick() => {} }
     }
 }
 
-/// Each of these futures can clone its waker at another line when it is polled again.
+async fn be_notified() {
+    let bell = Arc::new(tokio::sync::Notify::new());
+    let ringer = Arc::clone(&bell);
+    later(ms(500), move || ringer.notify_one());
+    bell.notified().await; // is notified beside a heartbeat
+}
+
+async fn get_news() {
+    let (sender, mut news) = mpsc::channel::<()>(1);
+    later(ms(500), move || drop(sender));
+    news.recv().await; // gets news beside a heartbeat
+}
+
+/// Each of these futures can clone its waker at another address when it is polled again.
 #[crate::entry]
 pub async fn polled_again() {
-    let io = tokio::spawn(with_heartbeat(async { ask(&mut peer(), 500).await }));
-    let (bell, (sender, mut news)) = (Arc::new(tokio::sync::Notify::new()), tokio::sync::broadcast::channel(1));
-    let ringer = Arc::clone(&bell);
-    let notified = tokio::spawn(with_heartbeat(async move {
-        later(ms(500), move || ringer.notify_one());
-        bell.notified().await; // is notified beside a heartbeat
-    }));
-    let told = tokio::spawn(with_heartbeat(async move {
-        later(ms(500), move || _ = sender.send(()));
-        news.recv().await.unwrap(); // gets news beside a heartbeat
-    }));
-    for task in [io, notified, told] {
-        task.await.unwrap();
+    for _ in 0..8 {
+        let tasks = [
+            tokio::spawn(with_heartbeat(async { ask(&mut peer(), 500).await })),
+            tokio::spawn(with_heartbeat(be_notified())),
+            tokio::spawn(with_heartbeat(get_news())),
+        ];
+        for task in tasks {
+            task.await.unwrap();
+        }
     }
 }
 
