@@ -205,6 +205,7 @@ fn named(thread: &InspectedThread, frames: &[ThreadRegisters], is_whole: bool, o
 pub fn dump(source: &DumpSource, debug: &[PathBuf], own: &[String]) -> Result<Dump, String> {
     let target = source.open()?;
     let objects = Objects::find(&target, debug)?;
+    target.memory.code.get_or_init(|| objects.0.iter().map(|object| object.code.clone()).collect());
     let program = objects.0.iter().find(|object| object.module.is_program);
     let mut notes: BTreeSet<String> = target.notes.iter().cloned().collect();
     if let Some(program) = program.filter(|program| program.names().is_none()) {

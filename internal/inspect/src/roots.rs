@@ -2,17 +2,11 @@
 
 use crate::inspected::{Memory, ThreadRegisters};
 use crate::objects::{LoadedObject, Objects};
-use crate::tree::{Tree, TreeWalker};
+use crate::tree::TreeWalker;
 use crate::value::Value;
-use pollcatch_analysis::waits::AwaitKind;
 
 /// A larger frame is not searched. Tokio boxes a future of over 16 KiB.
 const MAX_FRAME_LEN: u64 = 256 << 10;
-
-/// Whether it waits at a primitive that we know, which garbage is most unlikely to pass for.
-fn is_waiting(tree: &Tree) -> bool {
-    tree.awaits.iter().any(|wait| wait.is_polled() && wait.site.kind != AwaitKind::Other)
-}
 
 /// `frames` are the thread's, the innermost first.
 pub(crate) fn find<'a>(
@@ -35,7 +29,7 @@ pub(crate) fn find<'a>(
             let future = Value { memory, types, address: address.unwrap_or(0), of };
             let tree = walker.walk(&future, "");
             // A pointer to the future is never a stale copy of it.
-            if is_waiting(&tree) || (tree.has_begun && future.of.async_function.is_none()) {
+            if tree.is_waiting || (tree.has_begun && future.of.async_function.is_none()) {
                 return Some((future, object));
             }
             copies.push((frame.sp..caller.sp.min(frame.sp.saturating_add(MAX_FRAME_LEN)), future, object));
@@ -46,7 +40,7 @@ pub(crate) fn find<'a>(
     copies.dedup_by(|one, other| (&one.0, &one.1.of.name) == (&other.0, &other.1.of.name));
     for (frame, copy, object) in copies.into_iter().filter(|(_, copy, _)| copy.of.name.contains("{async_")) {
         let places = frame.step_by(8).map(|address| copy.at(address, &copy.of));
-        let mut waiting = places.filter(|future| is_waiting(&walker.walk(future, "")));
+        let mut waiting = places.filter(|future| walker.walk(future, "").is_waiting);
         if let (Some(only), None) = (waiting.next(), waiting.next()) {
             return Some((only, object));
         }

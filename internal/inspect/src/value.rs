@@ -7,9 +7,6 @@ use std::rc::Rc;
 /// How deep wrappers such as `UnsafeCell` and `CachePadded` are looked into.
 const MAX_WRAPPERS: usize = 12;
 
-/// No code is in the first pages of memory.
-const MIN_ADDRESS: u64 = 1 << 16;
-
 #[derive(Clone)]
 pub(crate) struct Value<'a> {
     pub(crate) memory: &'a Memory,
@@ -85,8 +82,9 @@ impl<'a> Value<'a> {
     /// Whether a waker is stored inside it.
     pub(crate) fn has_waker(&self) -> bool {
         let Some(waker) = self.find(|value| value.of.path == "core::task::wake::Waker") else { return false };
-        // In garbage, the vtable would lead to no function.
-        let function = || self.memory.word(waker.find_field("vtable")?.number()?);
-        function().is_some_and(|function| function > MIN_ADDRESS)
+        let Some(vtable) = waker.find_field("vtable").and_then(|vtable| vtable.number()) else { return false };
+        // In garbage, the vtable would not be four functions.
+        let word = |place: u64| self.memory.word(vtable.checked_add(8 * place)?);
+        (0..4).all(|place| word(place).is_some_and(|function| self.memory.is_code(function)))
     }
 }

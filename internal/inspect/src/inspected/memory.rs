@@ -1,6 +1,6 @@
 //! Reads memory through a file, and keeps the pages that were read last.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
@@ -18,12 +18,14 @@ pub(crate) struct Memory {
     /// Each run of addresses that can be read, with its offset in the file. They are in order.
     segments: Vec<(Range<u64>, u64)>,
     cache: RefCell<Vec<Option<Page>>>,
+    /// The machine code of each loaded object, in order. It is set once those have been found.
+    pub(crate) code: OnceCell<Vec<Range<u64>>>,
 }
 
 impl Memory {
     pub(super) fn new(file: File, mut segments: Vec<(Range<u64>, u64)>) -> Memory {
         segments.sort_by_key(|(addresses, _)| addresses.start);
-        Memory { file, segments, cache: RefCell::new(vec![None; CACHED_PAGES]) }
+        Memory { file, segments, cache: RefCell::new(vec![None; CACHED_PAGES]), code: OnceCell::new() }
     }
 
     /// Reads as much as it can from one segment, past the cache. Returns how much that was.
@@ -64,6 +66,11 @@ impl Memory {
 
     pub(crate) fn word(&self, address: u64) -> Option<u64> {
         self.number(address, 8)
+    }
+
+    pub(crate) fn is_code(&self, address: u64) -> bool {
+        let code = self.code.get().map_or(&[][..], Vec::as_slice);
+        code[..code.partition_point(|code| code.start <= address)].last().is_some_and(|code| code.contains(&address))
     }
 
     /// Makes the next reads see what a process has changed since.

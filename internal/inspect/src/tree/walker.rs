@@ -35,6 +35,8 @@ pub(crate) struct Tree {
     pub(crate) has_branches: bool,
     /// Whether some `async` body in it is suspended at an await.
     pub(crate) has_begun: bool,
+    /// Whether it is polling a primitive that we know, which garbage is most unlikely to pass for.
+    pub(crate) is_waiting: bool,
 }
 
 /// Where in a future a value is.
@@ -341,6 +343,7 @@ impl TreeWalker {
         self.descriptors.extend(descriptor);
         // A waker that is left in a channel or a socket is no await. A place in a lock's queue is one, polled or not.
         if let Some(waiting) = waits.filter(|_| at.keeper.is_none() || value.of.role == Some(Role::Acquire)) {
+            self.tree.is_waiting |= at.keeper.is_none();
             self.add_await(value, waiting, at);
         }
         let Some(holding) = holds else { return };
