@@ -71,11 +71,11 @@ enum Vertex {
 
 struct WaitGraph<'a> {
     tasks: &'a [TaskInfo],
-    /// The tasks come first, so a task's index is that of its node.
-    graph: DiGraph<Vertex, ()>,
+    /// The tasks come first, so a task's index is that of its node. A resource's node has its address.
+    graph: DiGraph<u64, ()>,
     resources: HashMap<u64, NodeIndex>,
-    /// The tasks that are already in a proof.
-    explained: HashSet<usize>,
+    /// For each task, whether it is already in a proof.
+    is_explained: Vec<bool>,
 }
 
 fn is_blocked(wait: &OpenAwait) -> bool {
@@ -85,15 +85,15 @@ fn is_blocked(wait: &OpenAwait) -> bool {
 impl<'a> WaitGraph<'a> {
     fn new(tasks: &'a [TaskInfo]) -> WaitGraph<'a> {
         let (mut graph, mut resources) = (DiGraph::with_capacity(tasks.len(), 0), HashMap::default());
-        for index in 0..tasks.len() {
-            graph.add_node(Vertex::Task(index));
+        for _ in tasks {
+            graph.add_node(0);
         }
         // A node's neighbours come in the reverse of this order.
         let from_last = || tasks.iter().enumerate().rev();
         for (index, task) in from_last().filter(|(_, task)| task.state == TaskPhase::Parked) {
             let wanted = task.awaits.iter().filter(|wait| is_blocked(wait)).map(|wait| wait.resource);
             for resource in BTreeSet::from_iter(wanted) {
-                let node = *resources.entry(resource).or_insert_with(|| graph.add_node(Vertex::Resource(resource)));
+                let node = *resources.entry(resource).or_insert_with(|| graph.add_node(resource));
                 graph.add_edge(NodeIndex::new(index), node, ());
             }
         }
@@ -105,7 +105,7 @@ impl<'a> WaitGraph<'a> {
                 graph.add_edge(node, NodeIndex::new(index), ());
             }
         }
-        WaitGraph { tasks, graph, resources, explained: HashSet::default() }
+        WaitGraph { tasks, graph, resources, is_explained: vec![false; tasks.len()] }
     }
 
     /// The resource's holders are `Outgoing`, and its waiters are `Incoming`.
@@ -116,10 +116,7 @@ impl<'a> WaitGraph<'a> {
 
     /// The task's resources that some task waits for.
     fn wanted_of(&self, task: usize) -> impl Iterator<Item = u64> {
-        self.graph.neighbors_directed(NodeIndex::new(task), Incoming).filter_map(|node| match self.graph[node] {
-            Vertex::Resource(resource) => Some(resource),
-            Vertex::Task(_) => None,
-        })
+        self.graph.neighbors_directed(NodeIndex::new(task), Incoming).map(|node| self.graph[node])
     }
 
     /// The tasks that have what some task waits for. No other can be in a cycle.
@@ -171,9 +168,15 @@ impl<'a> WaitGraph<'a> {
         Link { task, wait, hold: holds.iter().position(|hold| hold.is_certain && is_involved(hold.resource)), next }
     }
 
+    fn explain<'l>(&mut self, links: impl IntoIterator<Item = &'l Link>) {
+        for link in links {
+            self.is_explained[link.task] = true;
+        }
+    }
+
     /// Adds every task that waits for one of those at fault, directly or not, and that is in no other proof.
     fn proof(&mut self, hang: Hang, at_fault: Vec<Link>) -> Proof {
-        self.explained.extend(at_fault.iter().map(|link| link.task));
+        self.explain(&at_fault);
         let (mut queue, mut behind): (Vec<usize>, _) = (at_fault.iter().map(|link| link.task).collect(), Vec::new());
         let mut seen = HashSet::default();
         while let Some(holder) = queue.pop() {
@@ -184,7 +187,8 @@ impl<'a> WaitGraph<'a> {
                     let has_others = link.wait.is_some_and(|wait| {
                         matches!(self.tasks[waiter].awaits[wait].detail, Detail::Senders { count: 2.. })
                     });
-                    if !has_others && self.explained.insert(waiter) {
+                    if !has_others && !self.is_explained[waiter] {
+                        self.is_explained[waiter] = true;
                         behind.push(link);
                         queue.push(waiter);
                     }
@@ -197,7 +201,7 @@ impl<'a> WaitGraph<'a> {
     /// Each cycle of these tasks, as its links.
     fn cycles(&self, is_member: impl Fn(usize, u64) -> bool) -> Vec<Vec<Link>> {
         let mut graph = DiGraphMap::<Vertex, ()>::new();
-        for task in self.awaited_tasks().filter(|task| !self.explained.contains(task)) {
+        for task in self.awaited_tasks().filter(|&task| !self.is_explained[task]) {
             for resource in self.wanted_of(task) {
                 graph.add_edge(Vertex::Resource(resource), Vertex::Task(task), ());
             }
@@ -231,7 +235,7 @@ impl<'a> WaitGraph<'a> {
             .tasks
             .iter()
             .enumerate()
-            .filter(|(index, task)| task.state == TaskPhase::Parked && !self.explained.contains(index));
+            .filter(|(index, task)| task.state == TaskPhase::Parked && !self.is_explained[*index]);
         for wait in waiters.flat_map(|(_, task)| task.awaits.iter()).filter(is_contended) {
             by_resource.entry(wait.resource).or_insert_with(|| {
                 let is_at_fault = |&holder: &usize| {
@@ -243,7 +247,7 @@ impl<'a> WaitGraph<'a> {
                             && wait.site.kind == AwaitKind::Lock
                     };
                     *state == TaskPhase::Parked
-                        && !self.explained.contains(&holder)
+                        && !self.is_explained[holder]
                         && !awaits.iter().any(|its| is_contended(&its) || waits_for_work(its))
                 };
                 self.tasks_at(wait.resource, Outgoing)
@@ -271,13 +275,13 @@ pub(crate) fn find(tasks: &[TaskInfo], blocked_threads: &[(u32, u64)]) -> Vec<Pr
                 hold: None,
                 next: None,
             });
-            graph.explained.insert(task);
+            graph.is_explained[task] = true;
         }
     }
     let trapped = graph.trapped();
     let mut found: Vec<(Hang, Vec<Link>)> =
         graph.cycles(|task, _| trapped.contains(&task)).into_iter().map(|links| (Hang::Deadlock, links)).collect();
-    graph.explained.extend(found.iter().flat_map(|(_, links)| links).map(|link| link.task));
+    graph.explain(found.iter().flat_map(|(_, links)| links));
     found.extend(unpolled.into_values().map(|links| (Hang::Unpolled, links)));
     // An actor and its client always wait for each other's messages, so a cycle with a way out must have a lock in it.
     let has_lock = |links: &Vec<Link>| {
@@ -297,7 +301,7 @@ pub(crate) fn find(tasks: &[TaskInfo], blocked_threads: &[(u32, u64)]) -> Vec<Pr
         resources.into_iter().all(|resource| graph.tasks_at(resource, Outgoing).all(|holder| members.contains(&holder)))
     };
     let cycles: Vec<Vec<Link>> = graph.cycles(is_sole).into_iter().filter(has_lock).filter(is_whole).collect();
-    graph.explained.extend(cycles.iter().flatten().map(|link| link.task));
+    graph.explain(cycles.iter().flatten());
     found.extend(cycles.into_iter().map(|links| (Hang::Cycle, links)));
     for (hang, links) in found {
         proofs.push(graph.proof(hang, links));
@@ -316,7 +320,7 @@ pub(crate) fn find(tasks: &[TaskInfo], blocked_threads: &[(u32, u64)]) -> Vec<Pr
                 proofs.push(Proof { threads, ..graph.proof(Hang::Held, vec![link]) });
             }
         }
-        if info.wakers == Some(0) && !graph.explained.contains(&task) {
+        if info.wakers == Some(0) && !graph.is_explained[task] {
             let place = info.awaits.first().map(|wait| &wait.site.place);
             unwakeable.entry((&info.function, place)).or_default().push(graph.link(task, |_| false));
         }

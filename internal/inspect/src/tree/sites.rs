@@ -21,6 +21,8 @@ pub(super) type Wanted = Option<(AwaitKind, &'static str)>;
 pub(super) struct Sites {
     /// Each stack but the empty one: its caller's, and its innermost frame.
     stacks: Vec<(StackId, Arc<Frame>)>,
+    /// For each of those, whether that frame is the program's own.
+    are_own: Vec<bool>,
     /// By the caller's stack, and the address of the type or the variant that the frame is made from.
     numbers: HashMap<(StackId, usize), StackId>,
     awaits: HashMap<(StackId, Option<Keeper>), Rc<AwaitSite>>,
@@ -31,7 +33,9 @@ pub(super) struct Sites {
 impl Sites {
     pub(super) fn push<T>(&mut self, caller: StackId, source: &T, frame: impl FnOnce() -> Frame) -> StackId {
         *self.numbers.entry((caller, std::ptr::from_ref(source).addr())).or_insert_with(|| {
-            self.stacks.push((caller, frame().into()));
+            let frame = frame();
+            self.are_own.push(symbols::owner(&frame, &self.own) == Owner::Own);
+            self.stacks.push((caller, frame.into()));
             self.stacks.len()
         })
     }
@@ -42,7 +46,7 @@ impl Sites {
     }
 
     pub(super) fn is_own(&self, id: StackId) -> bool {
-        id > 0 && symbols::owner(&self.stacks[id - 1].1, &self.own) == Owner::Own
+        id > 0 && self.are_own[id - 1]
     }
 
     pub(super) fn await_site(&mut self, id: StackId, keeper: Option<Keeper>, wanted: Wanted) -> Rc<AwaitSite> {
