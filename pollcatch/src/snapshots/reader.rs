@@ -1,7 +1,7 @@
 //! Reads every record from outside, and groups the tasks by their awaits.
 
 use crate::clock::{self, Rate, Ticks};
-use crate::hot_path::awaits::{OpenWait, open_waits};
+use crate::hot_path::awaits::{OpenWait, lock_waits, open_waits};
 use crate::hot_path::profile::{ProfileTable, Subject};
 use crate::hot_path::records::{self, Record, RecordFlag, TaskKey};
 use crate::hot_path::sites::Site;
@@ -21,6 +21,8 @@ const MAX_GROUPS: usize = 1024;
 const MAX_CANDIDATE_GROUPS: usize = 16 * MAX_GROUPS;
 /// The most awaits of one group, so that it fits an event.
 const MAX_BRANCHES: usize = 64;
+/// A task that was woken longer ago than this is held up by its worker, whatever else it waits for.
+const LONGEST_TURN: Duration = Duration::from_millis(250);
 
 /// One await of a group.
 #[derive(Clone, Copy, Debug, Default)]
@@ -183,7 +185,20 @@ impl RawSnapshot {
         let stuck_after = Rate::get().ticks(Duration::from_nanos(STUCK_NS));
         let mut grouping = Grouping { now: clock::now(), stuck_after, groups: HashMap::new() };
         let (mut tasks, mut waits) = (0, Vec::new());
+        let turns_since = grouping.now - Rate::get().ticks(LONGEST_TURN);
         let add = |record: &'static Record, state: TaskState| {
+            // A task that a heartbeat has just woken is still stuck at its lock.
+            if state.status != TaskStatus::Parked && record.woken_at.get().max(record.polled_at.get()) > turns_since {
+                lock_waits(record, grouping.now - stuck_after, &mut waits);
+                if (1..=MAX_BRANCHES).contains(&waits.len()) {
+                    tasks += 1;
+                    return grouping.add(
+                        &waits,
+                        record.polled_at.get(),
+                        TaskState { status: TaskStatus::Parked, ..state },
+                    );
+                }
+            }
             open_waits(record, &mut waits);
             if waits.is_empty() && record.key().is_some_and(TaskKey::is_child) {
                 return;

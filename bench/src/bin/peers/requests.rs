@@ -179,8 +179,11 @@ pub fn count_instructions(tools: &Tools) -> Result<()> {
         let mut totals = Vec::new();
         for batches in [BATCHES, 2 * BATCHES] {
             let (plain, counts) = (tools.command(tool, "serve")?, dir.path().join("counts"));
-            let mut command = Command::new("valgrind");
+            // callgrind can fail on a signal handler, so the samples of stacks are left out.
+            let mut command = Command::new("env");
             command.args([
+                "--block-signal=URG",
+                "valgrind",
                 "--quiet",
                 "--tool=callgrind",
                 "--collect-atstart=no",

@@ -29,5 +29,5 @@ pub(crate) use current::shut_down;
 pub(crate) use current::take_wakes;
 pub(crate) use ending::{child_woken, ended};
 pub(crate) use jobs::{joining, run_job};
-pub(crate) use reading::{OpenWait, open_waits};
+pub(crate) use reading::{OpenWait, lock_waits, open_waits};
 pub(crate) use stopwatch::{AwaitTime, Stopwatch, is_in_task};

@@ -4,6 +4,7 @@ use super::untagged;
 use crate::clock::Ticks;
 use crate::hot_path::records::{MarkState, Record};
 use crate::hot_path::sites::Site;
+use pollcatch_tokio_abi::names::Cloner;
 use std::sync::atomic::Ordering::Relaxed;
 
 /// An await that has not ended, or that may not have.
@@ -58,6 +59,22 @@ pub(crate) fn open_waits(record: &'static Record, waits: &mut Vec<OpenWait>) {
     waits.sort_unstable_by_key(|wait| std::cmp::Reverse(wait.age));
     if counts.yields > 0 {
         waits.push(OpenWait::woken(record));
+    }
+}
+
+/// Fills `waits` with those for a lock, a permit or room that began before this time, and that this poll or the last has
+/// reached. Such a future takes its waker along when it ends, so this holds even while the task runs.
+pub(crate) fn lock_waits(record: &'static Record, before: Ticks, waits: &mut Vec<OpenWait>) {
+    waits.clear();
+    let clones =
+        u32::from(record.clones_in_poll.load(Relaxed)) + u32::from(record.clones_in_earlier_poll.load(Relaxed));
+    for cell in record.cells() {
+        let (mark, since) = (cell.get(), cell.since.get());
+        let age = record.sequence.load(Relaxed).wrapping_sub(mark.sequence);
+        let is_lock = mark.state == MarkState::Tagged && mark.site.cloner() == Some(Cloner::Semaphore);
+        if is_lock && since < before && age <= clones && waits.iter().all(|known| known.site != mark.site) {
+            waits.push(OpenWait { site: mark.site, since, is_queued: false, is_certain: true, age });
+        }
     }
 }
 

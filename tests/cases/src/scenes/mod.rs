@@ -65,6 +65,7 @@ pub fn run() {
         "frozen" => waits::frozen(),
         "children" => wakers::children(),
         "polled_again" => time::polled_again(),
+        "never_parks" => wakers::never_parks(),
         "heartbeat" => wakers::heartbeat(),
         "branches" => wakers::branches(),
         "recursion" => wakers::recursion(),

@@ -74,6 +74,19 @@ pub async fn heartbeat() {
     sleep(ms(2500)).await;
 }
 
+/// Its task is always running or woken.
+#[crate::entry(worker_threads = 2)]
+pub async fn never_parks() {
+    tokio::spawn(async {
+        let mut work = pin!(beside_a_heartbeat());
+        loop {
+            tokio::select! { biased; () = &mut work => break, () = yield_now() => {} }
+            std::thread::sleep(ms(1));
+        }
+    });
+    sleep(ms(2500)).await;
+}
+
 #[crate::entry(worker_threads = 2)]
 pub async fn branches() {
     let (senders, receivers): (Vec<_>, Vec<_>) = (0..16).map(|_| mpsc::channel::<()>(1)).unzip();

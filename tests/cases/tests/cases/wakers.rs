@@ -42,6 +42,12 @@ fn a_wait_keeps_its_start_however_often_it_is_polled() {
 }
 
 #[test]
+fn a_task_that_is_caught_in_a_heartbeat_is_still_stuck() {
+    let report = record("never_parks").report();
+    assert_eq!(at(&report["waits"], "is stuck beside a heartbeat")["finding"], "stuck");
+}
+
+#[test]
 fn a_select_of_sixteen_is_ordinary() {
     let scene = record("branches");
     scene.decode("check . --max-wait 1s").says(0, &["ok"]);
