@@ -120,8 +120,12 @@ fn headline(proof: &Proof) -> String {
     match (proof.hang, count) {
         (Hang::Deadlock, 1) => "Deadlock: 1 task waits for itself.".into(),
         (Hang::Deadlock, _) => format!("Deadlock: {count} tasks wait for each other."),
-        (Hang::Cycle, 1) => "Held: 1 task waits for itself, until it takes a way out.".into(),
-        (Hang::Cycle, _) => format!("Held: {count} tasks wait for each other, until one takes a way out."),
+        (Hang::Cycle, 1) => {
+            "Held: 1 task waits for itself. It is deadlocked unless it gives up, as at a timeout.".into()
+        }
+        (Hang::Cycle, _) => format!(
+            "Held: {count} tasks wait for each other. They are deadlocked unless one gives up, as at a timeout or when its client leaves."
+        ),
         (Hang::Unpolled, _) => format!(
             "Unpolled: in {}, a future has its place in a lock's queue and is no longer polled.",
             counted(count, "task")

@@ -10,7 +10,7 @@ use crate::read::sources::Inputs;
 use crate::render::terminal;
 use anyhow::{Result, bail};
 use pollcatch_analysis::causes::Ranking;
-use pollcatch_analysis::findings::{self, Finding, SlowAwait, Slowness, words};
+use pollcatch_analysis::findings::{self, Finding, Slowness, words};
 use pollcatch_analysis::frames;
 use pollcatch_analysis::text::{Nanos, counted, parse_duration, printable};
 use pollcatch_analysis::waits::{AwaitKind, ParkedAt, Trouble, WaitEvidence};
@@ -245,17 +245,11 @@ fn failing_findings<'a>(side: &'a Side, arguments: &Arguments, baseline: Option<
         Finding::Proven(proven) => proven.is_final,
         Finding::LongPolls(_) | Finding::Waits(_) | Finding::Busy(_) | Finding::LackOfCpu(_) => true,
     });
-    let all_waiting_ns = side.observed.request_waiting_ns();
     for total in side.observed.awaits.iter().filter(|total| !arguments.allows(&total.at)) {
         if let Some(compared) = regressions(baseline, &total.id()).find(|compared| compared.line == total.at.place.line)
         {
             let slowness = Slowness::Slower { old_p99_ns: compared.old.as_ref().map_or(0, |old| old.p99_ns) };
-            failing.push(Finding::SlowAwait(SlowAwait {
-                total,
-                slowness,
-                lost_ns: total.lengths.total,
-                all_waiting_ns,
-            }));
+            failing.push(Finding::SlowAwait(side.observed.slow_await(total, slowness, total.lengths.total)));
         }
     }
     failing

@@ -8,7 +8,7 @@ use crate::output;
 use crate::read::reading::Reading;
 use crate::read::samples::Hot;
 use pollcatch_analysis::causes::{Cause, Places, Summary};
-use pollcatch_analysis::findings::words::{self, DEBUG_SETTING, HolderPlace, Setting};
+use pollcatch_analysis::findings::words::{DEBUG_SETTING, HolderPlace, Setting};
 use pollcatch_analysis::findings::{BusyRuntime, Finding, LackOfCpu, Observed};
 use pollcatch_analysis::frames::{self, LineKind};
 use pollcatch_analysis::text::{Nanos, counted};
@@ -333,11 +333,7 @@ fn alerts(reading: &Reading, summary: &Summary, mut alerts: Vec<String>) -> Vec<
 
 /// What to change first, and the lines that say so: where, what it cost, and the fix.
 fn lead(finding: &Finding<'_>, setting: &Setting<'_>) -> Option<(PlaceJson, Vec<String>)> {
-    let (place, wording) = (finding.place()?, finding.wording(setting));
-    let location = match finding {
-        Finding::LongPolls(cause) => words::heading(cause),
-        _ => place.to_string(),
-    };
+    let (place, location, wording) = (finding.place()?, finding.location()?, finding.wording(setting));
     let lines =
         [format!("Change first: {location}")].into_iter().chain(wording.cost).chain(wording.advice.map(String::from));
     Some(((&place).into(), lines.collect()))

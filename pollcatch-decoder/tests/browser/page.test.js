@@ -368,6 +368,8 @@ test("a zoom keeps the order of the findings, and the list accounts for every nu
 
 test("a leak has its counts with their times, and its rate", async () => {
   const page = await open(["report", record("leak")]);
+  // Waking all those tasks at the end can be a long poll, which then leads.
+  await page.locator("#findings li", { hasText: "grew from" }).getByRole("button").first().click();
   assert.match(await ticket(page), /grew from \d+ at \d\d:\d\d:\d\d to \d+ at \S+ UTC, by \d+ a second/);
 });
 

@@ -3,7 +3,7 @@
 use super::naming::label;
 use crate::clock::{self, Rate, Ticks};
 use crate::hot_path::awaits::Stopwatch;
-use crate::hot_path::profile::{BUCKETS, Row, Subject, middle_of_bucket};
+use crate::hot_path::profile::{BUCKETS, ProfileTable, Row, Subject, middle_of_bucket};
 use crate::hot_path::sites::Site;
 use crate::hot_path::{records, requests, slots};
 use crate::namer::Namer;
@@ -18,6 +18,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 /// The ages of open requests are alike if they share this many leading bits, as in a row.
 const ALIKE_BITS: u32 = 4;
+/// Waits are news once they add this share to their subject's time, or one is this many times as long as any before.
+/// Both grow by a factor, so a subject has news only a few dozen times in a process's life.
+const NEWS_SHARE: f64 = 0.25;
+const NEWS_FACTOR: u64 = 2;
 
 /// The rows of one subject, added up over the threads. The counts wrap.
 #[derive(Clone, Default)]
@@ -121,6 +125,23 @@ impl ProfileReader {
 
     pub(super) fn longest_ns(&self, site: Site) -> u64 {
         self.longest_ns.get(&site).copied().unwrap_or(0)
+    }
+
+    /// Whether the waits that have ended since `add_news` could change a report, so that a kill must not lose them.
+    pub(super) fn has_big_news(&self, threshold_ns: u64) -> bool {
+        let mut totals_ns: HashMap<Subject, u64> = HashMap::new();
+        for (subject, row) in slots::profiles().into_iter().flat_map(ProfileTable::rows) {
+            let Subject::Waits { site, .. } = subject else { continue };
+            if row.max_ns.load(Relaxed) >= self.longest_ns(site).saturating_mul(NEWS_FACTOR).max(threshold_ns) {
+                return true;
+            }
+            let total_ns = totals_ns.entry(subject).or_default();
+            *total_ns = total_ns.wrapping_add(row.total_ns.load(Relaxed));
+        }
+        totals_ns.into_iter().any(|(subject, total_ns)| {
+            let known_ns = self.last.get(&subject).map_or(0, |sums| sums.total_ns);
+            total_ns.wrapping_sub(known_ns) >= threshold_ns.max((known_ns as f64 * NEWS_SHARE) as u64)
+        })
     }
 
     /// Adds the waits and the requests that have ended since the last call. The snapshot was taken at `taken_at`.

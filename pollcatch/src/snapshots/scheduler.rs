@@ -7,6 +7,7 @@ use super::program_end::{EndOfMain, Ending};
 use super::reader::{Branch, Group, RawSnapshot, last_await};
 use super::suspicion::{Cancellations, outlasts_history};
 use super::totals::WaitTotals;
+use crate::bucket::Bucket;
 use crate::clock::{self, Rate, Ticks};
 use crate::hot_path::sites::Site;
 use crate::hot_path::{records, slots, take_limits};
@@ -32,10 +33,13 @@ const UNCHANGED_SHARE: f64 = 0.5;
 /// In the first two cases, one is written at least this often.
 const LONGEST_GAP: Duration = Duration::from_secs(15);
 /// The profile is the bulk of a busy service's snapshot. So it is added once this share of the run's age has passed since it
-/// last was, within these bounds.
+/// last was, within these bounds. Big news waits only for the shortest.
 const PROFILE_SHARE: f64 = 0.25;
 const SHORTEST_PROFILE_GAP: Duration = Duration::from_millis(500);
 const LONGEST_PROFILE_GAP: Duration = Duration::from_secs(10);
+/// Big news may bring this many early writes in a row, which covers two starts of a load. After those it at most doubles
+/// what a service with many awaits writes.
+const NEWS_BURST: u64 = 30;
 /// While something looks like a hang, a snapshot with the profile comes once this share of that thing's age has passed.
 const SUSPECT_SHARE: f64 = 0.25;
 
@@ -84,6 +88,7 @@ pub(crate) struct SnapshotScheduler {
     profile: ProfileReader,
     /// When the profile was last written, and the polls that there had been by then.
     profiled: (Ticks, u64),
+    news_budget: Bucket,
 }
 
 impl SnapshotScheduler {
@@ -96,6 +101,7 @@ impl SnapshotScheduler {
         SnapshotScheduler {
             written: Written { at: run.started, ..Written::default() },
             profiled: (run.started, 0),
+            news_budget: Bucket::default(),
             profile,
             run,
             totals,
@@ -176,7 +182,10 @@ impl SnapshotScheduler {
             age.mul_f64(UNCHANGED_SHARE)
         };
         let suspect_gap = self.suspicion(raw, &stuck).map(|age| age.times(SUSPECT_SHARE));
-        let is_forced = is_forced || suspect_gap.is_some_and(|gap| raw.at - self.written.at >= gap);
+        let has_big_news = rate.duration(raw.at - self.profiled.0) >= SHORTEST_PROFILE_GAP
+            && self.profile.has_big_news(self.run.threshold().as_nanos() as u64)
+            && self.news_budget.take(raw.at, rate.ticks(LONGEST_PROFILE_GAP), NEWS_BURST);
+        let is_forced = is_forced || has_big_news || suspect_gap.is_some_and(|gap| raw.at - self.written.at >= gap);
         if !is_forced && urgency == Urgency::Routine && rate.duration(raw.at - self.written.at) < gap {
             return None;
         }

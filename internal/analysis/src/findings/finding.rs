@@ -30,6 +30,10 @@ pub struct SlowAwait<'a> {
     pub lost_ns: u64,
     /// The time that requests waited at all their awaits.
     pub all_waiting_ns: u64,
+    /// Whether other callers wait at this line too, so that the line alone does not say which call is slow.
+    pub is_shared: bool,
+    /// Whether long polls may explain its waits. Blocked workers make every await look slow.
+    pub may_be_a_victim: bool,
 }
 
 #[derive(Clone, Copy, Debug)]

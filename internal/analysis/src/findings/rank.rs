@@ -105,6 +105,20 @@ impl Observed {
         }
     }
 
+    /// The finding of an await at which requests lost this much time.
+    pub fn slow_await<'a>(&self, total: &'a AwaitTotal, slowness: Slowness<'a>, lost_ns: u64) -> SlowAwait<'a> {
+        let is_shared =
+            self.awaits.iter().any(|other| other.at.place == total.at.place && other.at.callers != total.at.callers);
+        let causes = &self.polls.causes;
+        let was_frozen = causes.iter().any(|cause| cause.driver_unpolled_ns > 0 || cause.all_held_ns > Some(0));
+        let long_wait_ns = lost_ns / total.lengths.count_from(self.threshold_ns).max(1);
+        let longest_poll_ns = causes.iter().map(|cause| cause.longest_poll_ns).max().unwrap_or(0);
+        let may_be_a_victim = matches!(slowness, Slowness::LongWaits { .. })
+            && was_frozen
+            && long_wait_ns <= longest_poll_ns.saturating_mul(2);
+        SlowAwait { total, slowness, lost_ns, all_waiting_ns: self.request_waiting_ns(), is_shared, may_be_a_victim }
+    }
+
     fn slow_awaits(&self) -> Vec<SlowAwait<'_>> {
         let (all_waiting_ns, threshold_ns) = (self.request_waiting_ns(), self.threshold_ns);
         let least = self.least_lost_ns().max((all_waiting_ns as f64 * MIN_SHARE_OF_WAITING) as u64);
@@ -119,7 +133,7 @@ impl Observed {
             let (slowness, lost_ns) =
                 self.request_loop(total).unwrap_or((long_waits, total.lengths.total_from(threshold_ns)));
             if lost_ns >= least {
-                all.push(SlowAwait { total, slowness, lost_ns, all_waiting_ns });
+                all.push(self.slow_await(total, slowness, lost_ns));
             }
         }
         all
@@ -192,18 +206,6 @@ fn harm_of_waits(found: &WaitEvidence, observed: &Observed) -> (Tier, u64) {
     }
 }
 
-/// Blocked workers make every await look slow, and a holder's await makes its queue. So an await that is only slow loses
-/// the time that the alarms explain.
-fn harm_of_slow_await(slow: &SlowAwait<'_>, observed: &Observed) -> (Tier, u64) {
-    let causes = observed.polls.causes.iter();
-    let frozen = sum(causes.map(|cause| cause.driver_unpolled_ns.max(cause.all_held_ns.unwrap_or(0))));
-    let long_ns = slow.lost_ns / slow.total.lengths.count_from(observed.threshold_ns).max(1);
-    let longest_poll_ns = observed.polls.causes.iter().map(|cause| cause.longest_poll_ns).max().unwrap_or(0);
-    let may_be_a_victim =
-        matches!(slow.slowness, Slowness::LongWaits { .. }) && frozen > 0 && long_ns <= 2 * longest_poll_ns;
-    (if may_be_a_victim { Tier::Untimed } else { Tier::Timed }, slow.lost_ns)
-}
-
 fn harm(finding: &Finding<'_>, observed: &Observed) -> (Tier, u64) {
     match finding {
         Finding::Proven(proven) => (Tier::Proven, proven.is_final.into()),
@@ -211,7 +213,8 @@ fn harm(finding: &Finding<'_>, observed: &Observed) -> (Tier, u64) {
         Finding::LongPolls(cause) if cause.unfinished > 0 => (Tier::StuckPoll, cause.harm_ns()),
         Finding::LongPolls(cause) => (Tier::Timed, cause.harm_ns()),
         Finding::Waits(found) => harm_of_waits(found, observed),
-        Finding::SlowAwait(slow) => harm_of_slow_await(slow, observed),
+        Finding::SlowAwait(slow) if slow.may_be_a_victim => (Tier::Untimed, slow.lost_ns),
+        Finding::SlowAwait(slow) => (Tier::Timed, slow.lost_ns),
         Finding::Unpolled(unpolled) => (Tier::Timed, unpolled.lengths.total_from(observed.threshold_ns)),
         Finding::Busy(busy) => busy.culprit().map_or((Tier::Untimed, 0), |cause| (Tier::Timed, cause.lengths.total)),
         Finding::LackOfCpu(lack) => (Tier::LackOfCpu, lack.starvation.total_ns),
@@ -285,6 +288,24 @@ mod tests {
     fn short_waits_and_waits_outside_requests_are_no_finding() {
         let all = vec![awaits("app::quick", true, 10_000, 2), awaits("app::accept", false, 10, 900)];
         assert_eq!(ranked(50, true, all), ["app::blocks"]);
+    }
+
+    #[test]
+    fn a_line_that_several_callers_share_is_located_by_the_slow_caller() {
+        let called_by = |caller: &str, length_ms| {
+            let mut total = awaits("app::query", true, 10, length_ms);
+            total.at.callers = vec![Place { function: caller.into(), ..Place::default() }];
+            total
+        };
+        let location = |awaits| {
+            let observed = Observed { awaits, threshold_ns: 10 * MS, ..Observed::default() };
+            rank(&observed, &Coverage::default())[0].location().unwrap()
+        };
+        assert_eq!(location(vec![called_by("app::discount", 400)]), "app::query");
+        assert_eq!(
+            location(vec![called_by("app::tax", 2), called_by("app::discount", 400)]),
+            "app::query, from app::discount"
+        );
     }
 
     #[test]

@@ -18,7 +18,7 @@ async fn price(number: u64, slow_ms: u64) {
     sleep(ms(if number.is_multiple_of(10) { slow_ms } else { 2 })).await; // is slow one time in ten
 }
 
-/// The variant is `loop`, `hung`, or the milliseconds of each tenth request.
+/// The variant is `loop`, `hung`, `late`, or the milliseconds of each tenth request.
 #[crate::entry]
 pub async fn requests() {
     use pollcatch::FutureExt;
@@ -34,6 +34,16 @@ pub async fn requests() {
         "hung" => {
             tokio::spawn(loses().catch_polls("GET /hung"));
             sleep(ms(1200)).await;
+        }
+        "late" => {
+            // At this age, the profile's next regular write comes only after the kill.
+            for (rest_ms, slow_ms) in [(28_000, 2), (2200, 300)] {
+                sleep(ms(rest_ms)).await;
+                tokio::spawn(price(0, slow_ms).catch_polls("GET /price")).await.unwrap();
+            }
+            sleep(ms(4000)).await;
+            // SAFETY: the call touches no memory.
+            unsafe { libc::raise(libc::SIGKILL) };
         }
         millis => {
             let (slow_ms, mut all) = (millis.parse().unwrap(), Vec::new());

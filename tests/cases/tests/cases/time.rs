@@ -125,6 +125,15 @@ fn a_slow_await_in_requests_leads_and_fails_only_the_gates_that_ask() {
 }
 
 #[test]
+fn a_slow_request_shortly_before_a_kill_is_in_the_report() {
+    let scene = record_with(program().args(["requests", "late"]));
+    assert_eq!(scene.ran.status, None);
+    let report = scene.report();
+    let found = at(&report["awaits"], "is slow one time in ten");
+    assert!(found["count"] == 2 && millis(&found["max_ns"]) >= 290, "{found}");
+}
+
+#[test]
 fn a_loop_of_short_waits_leads_and_a_profiled_future_names_it_too() {
     let scene = record("requests loop");
     let report = scene.report();

@@ -20,7 +20,7 @@ fn with_callers(place: &Place, callers: &[Place]) -> String {
     callers.iter().take(MAX_CALLERS).fold(place.to_string(), |text, caller| format!("{text}, from {caller}"))
 }
 
-fn located(at: &ParkedAt) -> String {
+pub(super) fn located(at: &ParkedAt) -> String {
     with_callers(&at.place, &at.callers)
 }
 
@@ -30,7 +30,7 @@ fn counts(total: &AwaitTotal) -> String {
         text += &format!("; {} cancelled", total.cancelled);
     }
     if total.unfinished > 0 {
-        text += &format!("; {} not ended", total.unfinished);
+        text += &format!("; {} not ended when last seen", total.unfinished);
     }
     text
 }
@@ -120,6 +120,16 @@ pub fn of_label(total: &LabelTotal) -> String {
     format!("{}: {}{unfinished}; {}", total.label, counted(total.lengths.count, "request"), spread(&total.lengths))
 }
 
+fn advice_for_long_waits(slow: &SlowAwait<'_>) -> Option<&'static str> {
+    if slow.may_be_a_victim {
+        Some("Fix the long polls first. A timer or a socket wakes its task late while the workers are held.")
+    } else if slow.total.at.kind == AwaitKind::Timer {
+        Some("If the request need not sleep there, shorten the sleep or move it to a task of its own.")
+    } else {
+        None
+    }
+}
+
 pub(super) fn of_slow_await(slow: &SlowAwait<'_>) -> Wording {
     let (total, at) = (slow.total, &slow.total.at);
     let share = percent(total.lengths.total, slow.all_waiting_ns);
@@ -134,8 +144,7 @@ pub(super) fn of_slow_await(slow: &SlowAwait<'_>) -> Wording {
                 at.place
             ),
             Some(spent),
-            (at.kind == AwaitKind::Timer)
-                .then_some("If the request need not sleep there, shorten the sleep or move it to a task of its own."),
+            advice_for_long_waits(slow),
         ),
         Slowness::Loop { label, part } => (
             format!(

@@ -229,6 +229,6 @@ pub fn of_cause(cause: &Cause, setting: &Setting<'_>) -> Wording {
         details,
         stack: cause.stack.iter().flat_map(|(stack, index)| frames::folded_lines(stack, *index, setting.own)).collect(),
         cost: vec![format!("It held a worker for {at_least}{time} in {polls}{delayed}.")],
-        advice: Some(advice(cause)),
+        advice: cause.key.has_stack.then(|| advice(cause)),
     }
 }

@@ -16,6 +16,16 @@ pub use wording::{Setting, Wording};
 use super::finding::Finding;
 
 impl Finding<'_> {
+    /// Where the change is to be made, if there is such a place.
+    pub fn location(&self) -> Option<String> {
+        let place = self.place()?;
+        Some(match self {
+            Finding::LongPolls(cause) => heading(cause),
+            Finding::SlowAwait(slow) if slow.is_shared => awaits::located(&slow.total.at),
+            _ => place.to_string(),
+        })
+    }
+
     pub fn wording(&self, setting: &Setting<'_>) -> Wording {
         let mut wording = match self {
             Finding::Proven(proven) => {

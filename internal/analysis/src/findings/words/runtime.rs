@@ -56,8 +56,9 @@ pub(super) fn of_lack_of_cpu(lack: &LackOfCpu<'_>) -> Wording {
         polls => format!(" It alone made {} long.", counted(polls, "poll")),
     };
     let (total, max) = (Nanos(starvation.total_ns), Nanos(starvation.max_ns));
-    let headline =
-        format!("Lack of CPU took {total}, and up to {max} in one poll.{alone} No function is at fault for this.");
+    let headline = format!(
+        "Lack of CPU took {total} over all threads, and up to {max} in one poll.{alone} No function is at fault for this."
+    );
     let mut details: Vec<String> = kinds.iter().map(|(kind, nanos)| format!("{} {kind}", Nanos(*nanos))).collect();
     let mut numbers = Vec::new();
     if starvation.workers > 0 {
