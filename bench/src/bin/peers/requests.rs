@@ -8,6 +8,7 @@ use benchmarks::{Server, bytes_in, cpu_time, mean_and_error, median, pin_to};
 use std::collections::VecDeque;
 use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
+use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
@@ -171,37 +172,38 @@ pub fn compare(tools: &Tools) -> Result<()> {
     Ok(())
 }
 
+/// The instructions of the busiest thread, of those whose counts callgrind has left in this folder.
+fn most_instructions(dir: &Path) -> Result<u64> {
+    let mut most = 0;
+    for file in benchmarks::files_in(dir)? {
+        let text = std::fs::read_to_string(file)?;
+        if let Some(total) = text.lines().find_map(|line| line.strip_prefix("totals: ")) {
+            most = most.max(total.parse()?);
+        }
+    }
+    Ok(most)
+}
+
 /// The instructions that the worker runs outside the kernel, by callgrind. Two runs of different lengths cancel the start.
 pub fn count_instructions(tools: &Tools) -> Result<()> {
-    const BATCHES: usize = 200;
-    let dir = tempfile::tempdir()?;
+    /// Enough that the worker is the busiest thread.
+    const BATCHES: usize = 1000;
     for tool in &tools.names[..2] {
         let mut totals = Vec::new();
         for batches in [BATCHES, 2 * BATCHES] {
-            let (plain, counts) = (tools.command(tool, "serve")?, dir.path().join("counts"));
-            // callgrind can fail on a signal handler, so the samples of stacks are left out.
-            let mut command = Command::new("env");
-            command.args([
-                "--block-signal=URG",
-                "valgrind",
-                "--quiet",
-                "--tool=callgrind",
-                "--collect-atstart=no",
-                "--toggle-collect=tokio::runtime::scheduler::multi_thread::worker::run",
-            ]);
-            command
-                .arg(format!("--callgrind-out-file={}", counts.display()))
-                .arg(plain.get_program())
-                .args(plain.get_args());
+            let (plain, counts) = (tools.command(tool, "serve")?, tempfile::tempdir()?);
+            // callgrind fails on a signal handler that changes stacks. On a kernel that seems this old, we take no samples.
+            let mut command = Command::new("setarch");
+            command.args(["--uname-2.6", "valgrind", "--quiet", "--tool=callgrind", "--separate-threads=yes"]);
+            command.arg(format!("--callgrind-out-file={}", counts.path().join("thread").display()));
+            command.arg(plain.get_program()).args(plain.get_args());
             let mut service = Service::start(command.env("POLLCATCH_LINES", "off"))?;
             service.load(batches)?;
             service.server.stop()?;
-            let text = std::fs::read_to_string(counts)?;
-            totals
-                .push(text.lines().find_map(|line| line.strip_prefix("totals: ")).context("no total")?.parse::<f64>()?);
+            totals.push(most_instructions(counts.path())?);
         }
-        ensure!(totals[1] > totals[0], "callgrind did not find the worker");
-        println!("{tool:10}{:.0} instructions a request", (totals[1] - totals[0]) / (BATCHES * CONNECTIONS) as f64);
+        ensure!(totals[1] > totals[0], "callgrind counted no requests");
+        println!("{tool:10}{} instructions a request", (totals[1] - totals[0]) / (BATCHES * CONNECTIONS) as u64);
     }
     Ok(())
 }
