@@ -245,11 +245,13 @@ fn failing_findings<'a>(side: &'a Side, arguments: &Arguments, baseline: Option<
         Finding::Proven(proven) => proven.is_final,
         Finding::LongPolls(_) | Finding::Waits(_) | Finding::Busy(_) | Finding::LackOfCpu(_) => true,
     });
+    let all_waiting_ns = side.observed.request_waiting_ns();
     for total in side.observed.awaits.iter().filter(|total| !arguments.allows(&total.at)) {
         if let Some(compared) = regressions(baseline, &total.id()).find(|compared| compared.line == total.at.place.line)
         {
             let slowness = Slowness::Slower { old_p99_ns: compared.old.as_ref().map_or(0, |old| old.p99_ns) };
-            failing.push(Finding::SlowAwait(side.observed.slow_await(total, slowness, total.lengths.total)));
+            let slow = side.observed.slow_await(total, slowness, total.lengths.total, all_waiting_ns);
+            failing.push(Finding::SlowAwait(slow));
         }
     }
     failing

@@ -105,8 +105,14 @@ impl Observed {
         }
     }
 
-    /// The finding of an await at which requests lost this much time.
-    pub fn slow_await<'a>(&self, total: &'a AwaitTotal, slowness: Slowness<'a>, lost_ns: u64) -> SlowAwait<'a> {
+    /// The finding of an await at which requests lost `lost_ns`, of the `all_waiting_ns` that they waited anywhere.
+    pub fn slow_await<'a>(
+        &self,
+        total: &'a AwaitTotal,
+        slowness: Slowness<'a>,
+        lost_ns: u64,
+        all_waiting_ns: u64,
+    ) -> SlowAwait<'a> {
         let is_shared =
             self.awaits.iter().any(|other| other.at.place == total.at.place && other.at.callers != total.at.callers);
         let causes = &self.polls.causes;
@@ -116,7 +122,7 @@ impl Observed {
         let may_be_a_victim = matches!(slowness, Slowness::LongWaits { .. })
             && was_frozen
             && long_wait_ns <= longest_poll_ns.saturating_mul(2);
-        SlowAwait { total, slowness, lost_ns, all_waiting_ns: self.request_waiting_ns(), is_shared, may_be_a_victim }
+        SlowAwait { total, slowness, lost_ns, all_waiting_ns, is_shared, may_be_a_victim }
     }
 
     fn slow_awaits(&self) -> Vec<SlowAwait<'_>> {
@@ -133,7 +139,7 @@ impl Observed {
             let (slowness, lost_ns) =
                 self.request_loop(total).unwrap_or((long_waits, total.lengths.total_from(threshold_ns)));
             if lost_ns >= least {
-                all.push(self.slow_await(total, slowness, lost_ns));
+                all.push(self.slow_await(total, slowness, lost_ns, all_waiting_ns));
             }
         }
         all

@@ -39,19 +39,13 @@ pub(super) struct WakerCall {
 }
 
 impl WakerCall {
-    /// How many clones the task has made since this mark's.
-    #[inline(always)]
-    fn age(&self, mark: Mark) -> u32 {
-        self.record.sequence.load(Relaxed).wrapping_sub(mark.sequence)
-    }
-
     /// Whether a tagged mark's future was still being polled. A future that loses a `select!` can leave its waker behind.
     #[inline(always)]
     fn is_awaited(&self, mark: Mark) -> bool {
         let (clones, earlier) =
             (self.record.clones_in_poll.load(Relaxed), self.record.clones_in_earlier_poll.load(Relaxed));
-        let is_in_earlier_poll = earlier == u8::MAX || self.age(mark) < u32::from(clones) + u32::from(earlier);
-        self.age(mark) < clones.into() || (is_in_earlier_poll && !self.is_first_wake)
+        let is_in_earlier_poll = earlier == u8::MAX || self.record.age(mark) < u32::from(clones) + u32::from(earlier);
+        self.record.age(mark) < clones.into() || (is_in_earlier_poll && !self.is_first_wake)
     }
 
     /// When the wait ended. `None` during a shutdown. A drop outside the task's own poll is taken for one.
@@ -81,7 +75,7 @@ impl WakerCall {
         let Some(end) = self.time().filter(|_| counts.untagged > 0) else { return Site::NONE };
         let marks = self.record.untagged_marks.load(Relaxed);
         let cells = || self.record.cells().filter(|cell| cell.get().state.is_untagged()).take(marks.into());
-        let Some(newest) = cells().min_by_key(|cell| self.age(cell.get())) else { return Site::NONE };
+        let Some(newest) = cells().min_by_key(|cell| self.record.age(cell.get())) else { return Site::NONE };
         let mark = newest.get();
         let is_certain = marks == 1 && (counts.untagged == 1 || self.end != WakerEnd::Drop);
 
@@ -89,8 +83,10 @@ impl WakerCall {
         let is_unshaken = mark.ends == counts.ends;
         let start = if is_unshaken { newest.since.get() } else { newest.since.get().max(self.record.polled_at.get()) };
         let is_wake = self.end != WakerEnd::Drop && (is_unshaken || self.is_first_wake);
-        let older =
-            cells().map(MarkCell::get).filter(|other| other.site != mark.site).min_by_key(|other| self.age(*other));
+        let older = cells()
+            .map(MarkCell::get)
+            .filter(|other| other.site != mark.site)
+            .min_by_key(|other| self.record.age(*other));
         let row = match older {
             Some(older) if is_wake => self.add(mark.site, WaitEnd::Either, older.site, start..end),
             None if is_wake || (is_certain && is_unshaken) => self.add_to_profile(mark, start..end),
@@ -110,7 +106,7 @@ impl WakerCall {
             |current: Current| current.woken_by != Site::NONE && current.woken_by.is_deadline() != Some(false);
         self.is_own
             && !self.key.is_child()
-            && self.age(mark) < self.record.clones_in_poll.load(Relaxed).into()
+            && self.record.age(mark) < self.record.clones_in_poll.load(Relaxed).into()
             && self.current.is_some_and(may_have_timed_out)
     }
 
@@ -138,8 +134,11 @@ impl WakerCall {
     #[inline(never)]
     fn cut_short(&self, timer: Mark, now: Ticks) -> Site {
         let is_open = |mark: Mark| mark.state.is_untagged() || (mark.state.is_tagged_wait() && self.is_awaited(mark));
-        let before = self.record.cells().filter(|cell| is_open(cell.get()) && self.age(cell.get()) > self.age(timer));
-        let Some(cell) = before.min_by_key(|cell| self.age(cell.get())) else { return Site::NONE };
+        let before = self
+            .record
+            .cells()
+            .filter(|cell| is_open(cell.get()) && self.record.age(cell.get()) > self.record.age(timer));
+        let Some(cell) = before.min_by_key(|cell| self.record.age(cell.get())) else { return Site::NONE };
         // The future may leave its waker behind, and a late wake of that must not count the time again.
         if timer.site.is_deadline() == Some(true) && cell.get().site.is_idle() {
             cell.since.set(now);

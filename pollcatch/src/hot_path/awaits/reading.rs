@@ -70,7 +70,7 @@ pub(crate) fn lock_waits(record: &'static Record, before: Ticks, waits: &mut Vec
         u32::from(record.clones_in_poll.load(Relaxed)) + u32::from(record.clones_in_earlier_poll.load(Relaxed));
     for cell in record.cells() {
         let (mark, since) = (cell.get(), cell.since.get());
-        let age = record.sequence.load(Relaxed).wrapping_sub(mark.sequence);
+        let age = record.age(mark);
         let is_lock = mark.state == MarkState::Tagged && mark.site.cloner() == Some(Cloner::Semaphore);
         if is_lock && since < before && age <= clones && waits.iter().all(|known| known.site != mark.site) {
             waits.push(OpenWait { site: mark.site, since, is_queued: false, is_certain: true, age });

@@ -2,7 +2,7 @@
 
 use super::counts::Counts;
 use super::index::TaskKey;
-use super::mark::MarkCell;
+use super::mark::{Mark, MarkCell};
 use crate::clock::{SharedTicks, Ticks};
 use crate::hot_path::settings::SETTINGS;
 use crate::os::{Lazy, Zeroable};
@@ -137,6 +137,12 @@ impl Record {
     #[inline(always)]
     pub(crate) fn counts(&self) -> Counts {
         Counts::unpack(self.counts.load(Acquire))
+    }
+
+    /// How many clones the task has made since this mark's.
+    #[inline(always)]
+    pub(crate) fn age(&self, mark: Mark) -> u32 {
+        self.sequence.load(Relaxed).wrapping_sub(mark.sequence)
     }
 
     /// Returns the counts before and after the change. `None` if the record is being freed.

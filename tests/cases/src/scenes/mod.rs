@@ -28,7 +28,7 @@ pub fn variant() -> String {
 }
 
 /// Ends the process as the variant says.
-fn die() -> ! {
+pub fn die() -> ! {
     let signal = match variant().as_str() {
         "term" => libc::SIGTERM,
         "kill" => libc::SIGKILL,

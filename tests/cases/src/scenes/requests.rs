@@ -1,7 +1,7 @@
 //! Labelled futures. Only the build with pollcatch has these.
 
 use crate::scenes::time::{ask, loses, peer};
-use crate::scenes::{compute, ms, variant};
+use crate::scenes::{compute, die, ms, variant};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use tokio::net::UnixStream;
@@ -18,7 +18,7 @@ async fn price(number: u64, slow_ms: u64) {
     sleep(ms(if number.is_multiple_of(10) { slow_ms } else { 2 })).await; // is slow one time in ten
 }
 
-/// The variant is `loop`, `hung`, `late`, or the milliseconds of each tenth request.
+/// The variant is `loop`, `hung`, `kill`, or the milliseconds of each tenth request.
 #[crate::entry]
 pub async fn requests() {
     use pollcatch::FutureExt;
@@ -35,15 +35,14 @@ pub async fn requests() {
             tokio::spawn(loses().catch_polls("GET /hung"));
             sleep(ms(1200)).await;
         }
-        "late" => {
+        "kill" => {
             // At this age, the profile's next regular write comes only after the kill.
             for (rest_ms, slow_ms) in [(28_000, 2), (2200, 300)] {
                 sleep(ms(rest_ms)).await;
                 tokio::spawn(price(0, slow_ms).catch_polls("GET /price")).await.unwrap();
             }
             sleep(ms(4000)).await;
-            // SAFETY: the call touches no memory.
-            unsafe { libc::raise(libc::SIGKILL) };
+            die();
         }
         millis => {
             let (slow_ms, mut all) = (millis.parse().unwrap(), Vec::new());

@@ -126,7 +126,7 @@ fn a_slow_await_in_requests_leads_and_fails_only_the_gates_that_ask() {
 
 #[test]
 fn a_slow_request_shortly_before_a_kill_is_in_the_report() {
-    let scene = record_with(program().args(["requests", "late"]));
+    let scene = record_with(program().args(["requests", "kill"]));
     assert_eq!(scene.ran.status, None);
     let report = scene.report();
     let found = at(&report["awaits"], "is slow one time in ten");
