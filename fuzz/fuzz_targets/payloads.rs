@@ -5,8 +5,8 @@ use pollcatch_analysis::findings::Observed;
 use pollcatch_analysis::waits::Waits;
 use pollcatch_analysis::{PollExt, frames, text};
 use pollcatch_format::{
-    AwaitsV2, CoverageV3, DumpV1, EndedPoll, FuturePollV1, FutureV1, JournalV1, Logged, Names, PollV1, PollV2, PollV4,
-    ProcessV1, Seen,
+    AwaitsV2, CoverageV3, DumpV1, EndedPoll, FuturePollV1, FutureV1, JournalV2, Logged, Names, PollV1, PollV2, PollV4,
+    ProcessV1, Seen, SnapshotDraft,
 };
 use pollcatch_read::SideFile;
 use pollcatch_stacks::{Frame, Stack};
@@ -16,7 +16,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     PollV1::decode(bytes).inspect(|poll| assert_eq!(poll.encode(), bytes));
     let _ = [CoverageV3::NAME, CoverageV3::NAME_V2, CoverageV3::NAME_V1].map(|name| CoverageV3::decode(name, bytes));
     let _ = (ProcessV1::decode(bytes), Seen::decode(bytes), DumpV1::decode(bytes));
-    let _ = (JournalV1::decode(bytes), EndedPoll::decode_ring(bytes), Logged::decode_log(bytes));
+    let _ = (JournalV2::decode(bytes), EndedPoll::decode_ring(bytes), Logged::decode_log(bytes));
+    let _ = SnapshotDraft::decode(bytes);
     FutureV1::decode(bytes).inspect(|future| assert!(future.encode().len() <= 2048));
     FuturePollV1::decode(bytes).inspect(|poll| assert!(poll.encode().len() <= 2048));
     let mut names = Names::default();

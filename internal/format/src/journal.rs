@@ -1,21 +1,32 @@
 //! Pages in a file's first chunk that the process overwrites in place, so that its last moments outlast it.
 
 use super::wire::{Reader, Writer};
+use std::ops::Range;
 
 /// Tells a page from the rest of a file, with the run and the page's number.
 const MARK: &[u8] = b"JOURNAL1";
 const HEAD_LEN: usize = 17;
 const CHECK_LEN: usize = 4;
 
-/// The first page is a ring of long polls that have ended. The others, end to end, are a log of unflushed events.
+/// The first page is a ring of long polls that have ended. Then come a log of unflushed events, and a [`SnapshotDraft`].
 #[derive(Debug)]
-pub struct JournalV1;
+pub struct JournalV2;
 
-impl JournalV1 {
-    pub const NAME: &str = "pollcatch.JournalV1";
-    /// A few dozen polls fit in the ring and in the log, and a file grows by only 16 KB.
-    pub const PAGES: u8 = 8;
+impl JournalV2 {
+    pub const NAME: &str = "pollcatch.JournalV2";
+    /// The event that has no pages for a draft.
+    pub const NAME_V1: &str = "pollcatch.JournalV1";
     pub const PAGE_LEN: usize = 2016;
+    /// A few dozen polls fit in the log.
+    pub const LOG_PAGES: Range<u8> = 1..8;
+    /// The totals of a few hundred awaits fit in a draft.
+    pub const DRAFT_PAGES: Range<u8> = 8..24;
+    pub const PAGES: u8 = JournalV2::DRAFT_PAGES.end;
+
+    /// Whether an event with this name is a page.
+    pub fn is_page(name: &str) -> bool {
+        name == JournalV2::NAME || name == JournalV2::NAME_V1
+    }
 
     /// What comes before a page's bytes.
     pub fn head(run: u64, page: u8) -> Vec<u8> {
@@ -23,14 +34,14 @@ impl JournalV1 {
     }
 
     pub fn blank(run: u64, page: u8) -> Vec<u8> {
-        [JournalV1::head(run, page), vec![0; JournalV1::PAGE_LEN]].concat()
+        [JournalV2::head(run, page), vec![0; JournalV2::PAGE_LEN]].concat()
     }
 
     /// The run, the page's number and its bytes.
     pub fn decode(bytes: &[u8]) -> Option<(u64, u8, &[u8])> {
         let input = &mut Reader(bytes.strip_prefix(MARK)?);
         let (run, page) = (input.u64()?, input.u8()?);
-        (page < JournalV1::PAGES).then_some((run, page, bytes.get(HEAD_LEN..HEAD_LEN + JournalV1::PAGE_LEN)?))
+        (page < JournalV2::PAGES).then_some((run, page, bytes.get(HEAD_LEN..HEAD_LEN + JournalV2::PAGE_LEN)?))
     }
 }
 
@@ -41,6 +52,12 @@ fn check(bytes: &[u8]) -> [u8; CHECK_LEN] {
 
 fn checked(bytes: &[u8]) -> Option<Reader<'_>> {
     bytes.split_last_chunk().filter(|(body, found)| check(body) == **found).map(|(body, _)| Reader(body))
+}
+
+/// Takes a length, and then that many bytes, which end in their check.
+fn next_entry<'a>(bytes: &mut &'a [u8]) -> Option<Reader<'a>> {
+    let len = u16::from_le_bytes(bytes.split_off(..2)?.try_into().ok()?);
+    checked(bytes.split_off(..usize::from(len))?)
 }
 
 /// A long poll, as its own thread noted it on ending.
@@ -57,7 +74,7 @@ pub struct EndedPoll {
 
 impl EndedPoll {
     pub const LEN: usize = 48;
-    pub const IN_RING: usize = JournalV1::PAGE_LEN / EndedPoll::LEN;
+    pub const IN_RING: usize = JournalV2::PAGE_LEN / EndedPoll::LEN;
 
     /// It allocates nothing.
     pub fn encode(&self) -> [u8; EndedPoll::LEN] {
@@ -124,8 +141,7 @@ impl Logged {
     /// The entries up to the first that is torn, or that an earlier flush left.
     pub fn decode_log(mut log: &[u8]) -> Vec<Logged> {
         let mut next = || {
-            let len = u16::from_le_bytes(log.split_off(..2)?.try_into().ok()?);
-            let mut input = checked(log.split_off(..usize::from(len))?)?;
+            let mut input = next_entry(&mut log)?;
             let (kind, [flush, unix_ns]) = (*KINDS.get(usize::from(input.u8()?))?, input.ints()?);
             Some(Logged { kind, flush, unix_ns: unix_ns as i64, payload: input.0.into() })
         };
@@ -134,9 +150,53 @@ impl Logged {
     }
 }
 
+/// The snapshot that would have been written next. Any later snapshot of its run has all that it has.
+#[derive(Debug, PartialEq)]
+pub struct SnapshotDraft {
+    pub unix_ns: i64,
+    /// Each is an `AwaitsV2`.
+    pub payloads: Vec<Vec<u8>>,
+}
+
+impl SnapshotDraft {
+    /// `None` if it does not fit its pages.
+    pub fn encode(&self) -> Option<Vec<u8>> {
+        let mut body = Writer::default().ints(&[self.unix_ns as u64, self.payloads.len() as u64]);
+        for payload in &self.payloads {
+            body = body.ints(&[payload.len() as u64]);
+            body.0.extend(payload);
+        }
+        let len = u16::try_from(body.0.len() + CHECK_LEN).ok()?;
+        let bytes = [&len.to_le_bytes()[..], &body.0, &check(&body.0)].concat();
+        (bytes.len() <= JournalV2::DRAFT_PAGES.len() * JournalV2::PAGE_LEN).then_some(bytes)
+    }
+
+    /// `None` if the pages are blank or torn.
+    pub fn decode(mut pages: &[u8]) -> Option<SnapshotDraft> {
+        let mut input = next_entry(&mut pages)?;
+        let unix_ns = input.int()? as i64;
+        let payloads = input.list(|input| {
+            let len = usize::try_from(input.int()?).ok()?;
+            input.0.split_off(..len).map(Vec::from)
+        })?;
+        Some(SnapshotDraft { unix_ns, payloads })
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_draft_is_whole_or_absent() {
+        let draft = SnapshotDraft { unix_ns: 7, payloads: vec![vec![1; 2048], vec![2; 30]] };
+        let mut pages = [draft.encode().unwrap(), vec![9; 99]].concat();
+        assert_eq!(SnapshotDraft::decode(&pages), Some(draft));
+        pages[2060] ^= 1;
+        assert_eq!(SnapshotDraft::decode(&pages), None);
+        assert_eq!(SnapshotDraft::decode(&[0; 99]), None);
+        assert_eq!(SnapshotDraft { unix_ns: 7, payloads: vec![vec![1; 2048]; 16] }.encode(), None);
+    }
 
     #[test]
     fn torn_and_stale_entries_are_left_out() {

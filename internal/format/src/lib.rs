@@ -23,7 +23,7 @@ pub use coverage::{CoverageV3, Gap, PollCounts, ProcessV1, Seen};
 pub use dump::{DumpV1, Proven};
 pub use future::{FuturePollV1, FutureV1, Outcome};
 pub use interval::Interval;
-pub use journal::{EndedPoll, JournalV1, Logged, LoggedKind};
+pub use journal::{EndedPoll, JournalV2, Logged, LoggedKind, SnapshotDraft};
 pub use legacy::{PollV1, PollV2};
 pub use names::{Names, NamesWriter};
 pub use poll::{Activity, Holder, Poll, PollSample, Shortage, Source, Span, Victim, Wait, WaitKind};

@@ -13,8 +13,8 @@ use asprof_jfr::{Chunk, Error, Sample, StackId, UserEvent};
 use foldhash::HashMap;
 use pollcatch_analysis::{Coverage, PollExt};
 use pollcatch_format::{
-    AwaitsV2, CoverageV3, DumpV1, EndedPoll, FuturePollV1, FutureV1, Interval, JournalV1, LoggedKind, Names, Poll,
-    PollSample, PollV1, PollV2, PollV4, ProcessV1, Proven, Seen, Snapshot, Source,
+    AwaitsV2, CoverageV3, DumpV1, EndedPoll, FuturePollV1, FutureV1, Interval, JournalV2, LoggedKind, Names, Poll,
+    PollSample, PollV1, PollV2, PollV4, ProcessV1, Proven, Seen, Snapshot, SnapshotDraft, Source,
 };
 use pollcatch_stacks::Stack;
 
@@ -71,6 +71,8 @@ pub struct Analysis {
     busy: Vec<TimelineEntry>,
     /// The events of snapshots that have not been taken: each name, and its payload.
     awaits: Vec<(&'static str, Vec<u8>)>,
+    /// By run, the time of the latest snapshot that has been taken.
+    latest_snapshots: HashMap<u64, i64>,
     /// The findings of dumps in this chunk, whose run is not known until the walk ends.
     proven: Vec<Proven>,
     /// By run.
@@ -253,8 +255,8 @@ impl Analysis {
                 self.awaits.push((name, event.data.into()));
                 return Some(());
             }
-            JournalV1::NAME => {
-                let (run, page, bytes) = JournalV1::decode(event.data)?;
+            JournalV2::NAME | JournalV2::NAME_V1 => {
+                let (run, page, bytes) = JournalV2::decode(event.data)?;
                 self.journals.entry(run).or_default().add_page(page, bytes);
                 return Some(());
             }
@@ -441,6 +443,22 @@ impl Analysis {
             self.coverage.malformed +=
                 u64::from(AwaitsV2::decode(name, &payload, &mut self.names, &mut snapshots).is_none());
         }
+        for snapshot in &snapshots {
+            let latest = self.latest_snapshots.entry(snapshot.run).or_insert(snapshot.unix_ns);
+            *latest = snapshot.unix_ns.max(*latest);
+        }
+        snapshots
+    }
+
+    /// The last snapshots, with each run's draft if no snapshot has replaced it.
+    fn take_last_snapshots(&mut self, drafts: Vec<(u64, SnapshotDraft)>) -> Vec<Snapshot> {
+        let mut snapshots = self.take_snapshots();
+        for (run, draft) in drafts {
+            if self.latest_snapshots.get(&run).is_none_or(|&latest| latest < draft.unix_ns) {
+                self.awaits.extend(draft.payloads.into_iter().map(|payload| (AwaitsV2::NAME, payload)));
+            }
+        }
+        snapshots.extend(self.take_snapshots());
         snapshots
     }
 
@@ -449,6 +467,7 @@ impl Analysis {
         let (mut report, unflushed) = (None, journal.unflushed());
         let ends =
             unflushed.iter().map(|logged| logged.unix_ns).chain(journal.ended.iter().map(|poll| poll.end_unix_ns));
+        let ends = ends.chain(journal.draft().map(|draft| draft.unix_ns));
         if let Some(end) = ends.max().filter(|&end| end > journal.counted_until && journal.counted_until != 0) {
             self.coverage.extend_period(end, end);
             self.coverage.recorded_ns = self.coverage.recorded_ns.saturating_add(end.abs_diff(journal.counted_until));
@@ -498,8 +517,8 @@ impl Analysis {
 
     /// For following a live file: reads its journal again, from its first chunk.
     pub fn reread_journal(&mut self, first: &Chunk<'_>) {
-        let pages = first.user_events().flatten().filter(|event| event.name == JournalV1::NAME);
-        for (run, page, bytes) in pages.filter_map(|event| JournalV1::decode(event.data)) {
+        let pages = first.user_events().flatten().filter(|event| JournalV2::is_page(event.name));
+        for (run, page, bytes) in pages.filter_map(|event| JournalV2::decode(event.data)) {
             let journal = self.journals.entry(run).or_default();
             if page == 0 {
                 journal.forget_pages();
@@ -521,7 +540,9 @@ impl Analysis {
         }
         let (timelines, busy, coverage) = (self.timelines.clone(), self.busy.clone(), self.coverage.clone());
         let (names, awaits) = (std::mem::take(&mut self.names), std::mem::take(&mut self.awaits));
-        let mut copy = Analysis { timelines, busy, coverage, journals, names, awaits, ..Analysis::default() };
+        let latest_snapshots = self.latest_snapshots.clone();
+        let mut copy =
+            Analysis { timelines, busy, coverage, journals, names, awaits, latest_snapshots, ..Analysis::default() };
         let findings = copy.end();
         self.names = copy.names;
         findings
@@ -533,7 +554,9 @@ impl Analysis {
     }
 
     fn end(&mut self) -> Findings {
+        let mut drafts = Vec::new();
         for (run, journal) in std::mem::take(&mut self.journals) {
+            drafts.extend(journal.draft().map(|draft| (run, draft)));
             self.coverage.open_ends += u64::from(!self.add_journal(run, journal));
         }
         self.coverage.untimed_polls += self.untimed.len() as u64;
@@ -548,7 +571,7 @@ impl Analysis {
         let entries: Vec<TimelineEntry> = entries.map(|entry| *entry).chain(std::mem::take(&mut self.busy)).collect();
         let all = entries.into_iter().filter_map(|entry| self.conclude(entry));
         let (busy, polls) = all.partition(|poll: &Poll| poll.source == Source::Busy);
-        let snapshots = self.take_snapshots();
+        let snapshots = self.take_last_snapshots(drafts);
         self.coverage.names_missing = self.names.missing;
         let mut findings =
             Findings { polls, busy, loose_samples, snapshots, coverage: std::mem::take(&mut self.coverage) };

@@ -2,13 +2,14 @@
 
 use super::timeline::TimelineEntry;
 use pollcatch_analysis::scale;
-use pollcatch_format::{EndedPoll, JournalV1, Logged, Poll, Source};
+use pollcatch_format::{EndedPoll, JournalV2, Logged, Poll, SnapshotDraft, Source};
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct ReadJournal {
     /// The polls of the ring for which no finished record has been read.
     pub(super) ended: Vec<EndedPoll>,
     log: Vec<u8>,
+    draft: Vec<u8>,
     /// The number of the last flush that has been read.
     pub(super) flushed: u64,
     /// The end of the run's last chunk, in nanoseconds since the epoch.
@@ -28,15 +29,19 @@ impl ReadJournal {
             self.is_present |= bytes.iter().any(|&byte| byte != 0);
             self.ended.extend(EndedPoll::decode_ring(bytes));
         } else if bytes.iter().any(|&byte| byte != 0) {
-            let start = usize::from(page - 1) * JournalV1::PAGE_LEN;
-            self.log.resize(start, 0);
-            self.log.extend(bytes);
+            let (part, first_page) = if JournalV2::LOG_PAGES.contains(&page) {
+                (&mut self.log, JournalV2::LOG_PAGES.start)
+            } else {
+                (&mut self.draft, JournalV2::DRAFT_PAGES.start)
+            };
+            part.resize(usize::from(page - first_page) * JournalV2::PAGE_LEN, 0);
+            part.extend(bytes);
         }
     }
 
     /// Before the same pages are read again.
     pub(super) fn forget_pages(&mut self) {
-        (self.ended, self.log) = Default::default();
+        (self.ended, self.log, self.draft) = Default::default();
     }
 
     pub(super) fn strike(&mut self, thread_id: u64, start: u64) {
@@ -49,6 +54,10 @@ impl ReadJournal {
 
     pub(super) fn unflushed(&self) -> Vec<Logged> {
         Logged::decode_log(&self.log).into_iter().filter(|entry| entry.flush > self.flushed).collect()
+    }
+
+    pub(super) fn draft(&self) -> Option<SnapshotDraft> {
+        SnapshotDraft::decode(&self.draft)
     }
 }
 

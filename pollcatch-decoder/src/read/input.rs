@@ -8,7 +8,7 @@ use asprof_jfr::{Chunk, ErrorKind, Reader, UserEvent};
 use foldhash::HashMap;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use pollcatch_analysis::text::parse_duration;
-use pollcatch_format::JournalV1;
+use pollcatch_format::JournalV2;
 use std::fs::{self, File};
 use std::io::{self, IsTerminal, Read};
 use std::path::{Path, PathBuf};
@@ -109,7 +109,7 @@ impl FolderWalk<'_> {
                 Ok(None) => break,
                 Ok(Some(chunk)) if self.is_repeat(&chunk) => repeats += 1,
                 Ok(Some(chunk)) => {
-                    let is_page = |event: UserEvent<'_>| event.name == JournalV1::NAME;
+                    let is_page = |event: UserEvent<'_>| JournalV2::is_page(event.name);
                     has_journal |=
                         chunk.offset() == 0 && chunk.size() < 1 << 20 && chunk.user_events().flatten().any(is_page);
                     self.chunk(name, &chunk, has_journal)?;

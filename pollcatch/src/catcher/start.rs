@@ -182,12 +182,14 @@ impl CatcherBuilder {
         let (path, mut others) = (writer.path(), Vec::new());
         let mut sinks = self.start_live_sinks(counters, &mut writer, &mut others)?;
         self.start_file_sinks(handle, &process, &mut writer, &mut others)?;
+        let is_draft_too_large = Arc::clone(&writer.is_draft_too_large);
         let (recording, writer) = writer.spawn()?;
         sinks.push(Box::new(recording));
 
         let mut snapshots = None;
         if self.takes_snapshots && run.no_awaits.is_none() {
-            snapshots = Some(SnapshotScheduler::new(Arc::clone(run), wait_totals, handle.end_of_main.clone(), profile));
+            let (run, end_of_main) = (Arc::clone(run), handle.end_of_main.clone());
+            snapshots = Some(SnapshotScheduler::new(run, wait_totals, end_of_main, profile, is_draft_too_large));
         }
         let (run, counters) = (Arc::clone(run), counters.clone());
         let dispatch = move || Dispatcher::new(run, counters, sinks, quota, snapshots).run(&inlet);

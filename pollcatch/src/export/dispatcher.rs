@@ -9,7 +9,7 @@ use crate::labels::intern_label;
 use crate::namer::Namer;
 use crate::os;
 use crate::patch::Unreached;
-use crate::snapshots::{SnapshotScheduler, Urgency};
+use crate::snapshots::{Review, SnapshotScheduler, Urgency};
 use crate::state::{HAS_OFFICIAL_HOOKS, Run, SharedCounters};
 use crate::warn::warn;
 use crate::watchdog::{Caught, CaughtPoll, Charges, Division, SampleEntry, SuspectedHolder, WatchdogMessage};
@@ -149,8 +149,15 @@ impl Dispatcher {
 
     /// Takes a snapshot of the tasks if one is due or `is_asked` for.
     fn review(&mut self, is_asked: bool) {
-        let due = self.snapshots.as_mut().and_then(|snapshots| snapshots.review(&mut self.namer, is_asked));
-        self.send_snapshot(due);
+        if let Some(snapshots) = &mut self.snapshots {
+            let Review { due, draft } = snapshots.review(&mut self.namer, is_asked);
+            self.send_snapshot(due);
+            if let Some(draft) = draft {
+                for sink in &mut self.sinks {
+                    sink.snapshot_draft(&draft);
+                }
+            }
+        }
         self.send_status();
     }
 

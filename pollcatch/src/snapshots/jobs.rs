@@ -93,8 +93,8 @@ impl Jobs {
         self.standstills.values().filter_map(|it| Some((it.lock.as_ref()?, it.last_seen - it.since)))
     }
 
-    /// Adds all that has been seen since the last call. A job that waits for a lock counts as a parked task.
-    pub(super) fn add_news(&mut self, snapshot: &mut Snapshot, taken_at: Ticks) {
+    /// Adds all that has been seen since `forget_news`. A job that waits for a lock counts as a parked task.
+    pub(super) fn add_news(&self, snapshot: &mut Snapshot, taken_at: Ticks) {
         let rate = Rate::get();
         for (stack, waited) in self.at_locks() {
             let longest_ns = rate.nanos(waited);
@@ -111,7 +111,7 @@ impl Jobs {
             snapshot.tasks += 1;
             snapshot.parked.push(Parked { count: 1, awaits: vec![at], ..Parked::default() });
         }
-        for (stack, length, end) in self.ended.drain(..) {
+        for (stack, length, end) in self.ended.iter().cloned() {
             let (max_ns, max_ago_ns) = (rate.nanos(length), rate.nanos(taken_at - end));
             let lengths = vec![(max_ns, 1)];
             snapshot.waited.push(Waited { stack, is_certain: true, lengths, max_ns, max_ago_ns, ..Waited::default() });
@@ -119,6 +119,10 @@ impl Jobs {
         for (stack, &end) in &self.last_ends {
             snapshot.taken.push(Taken { stack: stack.clone(), ago_ns: rate.nanos(taken_at - end), ..Taken::default() });
         }
-        snapshot.jobs = std::mem::take(&mut self.fillers).ranked();
+        snapshot.jobs = self.fillers.ranked();
+    }
+
+    pub(super) fn forget_news(&mut self) {
+        (self.ended, self.fillers) = Default::default();
     }
 }

@@ -18,5 +18,5 @@ pub(crate) use naming::named;
 pub(crate) use profile::{ProfileReader, named_awaits};
 pub(crate) use program_end::EndOfMain;
 pub(crate) use reader::{RawSnapshot, woken};
-pub(crate) use scheduler::{SnapshotScheduler, Urgency};
+pub(crate) use scheduler::{Review, SnapshotScheduler, Urgency};
 pub(crate) use totals::WaitTotals;

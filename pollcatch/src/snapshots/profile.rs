@@ -3,25 +3,24 @@
 use super::naming::label;
 use crate::clock::{self, Rate, Ticks};
 use crate::hot_path::awaits::Stopwatch;
-use crate::hot_path::profile::{BUCKETS, ProfileTable, Row, Subject, middle_of_bucket};
+use crate::hot_path::profile::{BUCKETS, Row, Subject, middle_of_bucket};
 use crate::hot_path::sites::Site;
 use crate::hot_path::{records, requests, slots};
 use crate::namer::Namer;
 use crate::{labels, os};
 use pollcatch_analysis::Lengths;
 use pollcatch_format::{
-    EndedAwaits, Histogram, RequestAwait, RequestCounts, RequestState, SlowRequest, Snapshot, WaitEnd,
+    EndedAwaits, Histogram, RequestAwait, RequestCounts, RequestState, SlowRequest, Snapshot, Span, WaitEnd,
 };
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 /// The ages of open requests are alike if they share this many leading bits, as in a row.
 const ALIKE_BITS: u32 = 4;
-/// Waits are news once they add this share to their subject's time, or one is this many times as long as any before.
-/// Both grow by a factor, so a subject has news only a few dozen times in a process's life.
-const NEWS_SHARE: f64 = 0.25;
-const NEWS_FACTOR: u64 = 2;
+/// Each write has this many of the slowest requests with each label.
+const SLOWEST_KEPT: usize = 3;
 
 /// The rows of one subject, added up over the threads. The counts wrap.
 #[derive(Clone, Default)]
@@ -86,7 +85,7 @@ pub(crate) fn named_awaits(stopwatch: &Stopwatch, namer: &mut Namer) -> Vec<Requ
         let (count, total_ns) = (at.count.into(), Rate::get().nanos(at.time));
         awaits.push(RequestAwait { stack: namer.site(at.site), joins: at.site.joins(), count, total_ns });
     }
-    awaits.sort_by_key(|at| std::cmp::Reverse(at.total_ns));
+    awaits.sort_by_key(|at| Reverse(at.total_ns));
     awaits
 }
 
@@ -111,7 +110,11 @@ pub(super) fn open_requests(since: Ticks) -> Vec<RequestCounts> {
 }
 
 pub(crate) struct ProfileReader {
-    last: HashMap<Subject, Sums>,
+    /// The sums as far as they have been written, and those that have grown since.
+    written: HashMap<Subject, Sums>,
+    news: HashMap<Subject, Sums>,
+    /// By label, the slowest requests that have not been written.
+    slowest: BTreeMap<u16, Vec<(Stopwatch, Vec<Span>)>>,
     /// The longest wait that has been read at each site.
     longest_ns: HashMap<Site, u64>,
 }
@@ -120,39 +123,51 @@ impl ProfileReader {
     /// It leaves out whatever an earlier `Catcher` counted, so it must be made before awaits are watched.
     pub(crate) fn new() -> ProfileReader {
         requests::take_slowest();
-        ProfileReader { last: read_all(), longest_ns: HashMap::new() }
+        ProfileReader {
+            written: read_all(),
+            news: HashMap::new(),
+            slowest: BTreeMap::new(),
+            longest_ns: HashMap::new(),
+        }
     }
 
     pub(super) fn longest_ns(&self, site: Site) -> u64 {
         self.longest_ns.get(&site).copied().unwrap_or(0)
     }
 
-    /// Whether the waits that have ended since `add_news` could change a report, so that a kill must not lose them.
-    pub(super) fn has_big_news(&self, threshold_ns: u64) -> bool {
-        let mut totals_ns: HashMap<Subject, u64> = HashMap::new();
-        for (subject, row) in slots::profiles().into_iter().flat_map(ProfileTable::rows) {
-            let Subject::Waits { site, .. } = subject else { continue };
-            if row.max_ns.load(Relaxed) >= self.longest_ns(site).saturating_mul(NEWS_FACTOR).max(threshold_ns) {
-                return true;
+    /// Reads the rows and the slowest requests. Both hand over a maximum only once, so it is kept here.
+    fn read(&mut self) {
+        for (subject, mut sums) in read_all() {
+            if let Some(known) = self.news.get(&subject) {
+                sums.longest = sums.longest.max(known.longest);
             }
-            let total_ns = totals_ns.entry(subject).or_default();
-            *total_ns = total_ns.wrapping_add(row.total_ns.load(Relaxed));
+            if sums.buckets != self.written.entry(subject).or_default().buckets {
+                self.news.insert(subject, sums);
+            }
         }
-        totals_ns.into_iter().any(|(subject, total_ns)| {
-            let known_ns = self.last.get(&subject).map_or(0, |sums| sums.total_ns);
-            total_ns.wrapping_sub(known_ns) >= threshold_ns.max((known_ns as f64 * NEWS_SHARE) as u64)
-        })
+        for (label, stopwatch, spans) in requests::take_slowest() {
+            let kept = self.slowest.entry(label).or_default();
+            kept.push((stopwatch, spans));
+            kept.sort_by_key(|(stopwatch, _)| Reverse(stopwatch.counted_to - stopwatch.start));
+            kept.truncate(SLOWEST_KEPT);
+        }
     }
 
-    /// Adds the waits and the requests that have ended since the last call. The snapshot was taken at `taken_at`.
+    /// Called once what `add_news` last gave has been written.
+    pub(super) fn forget_news(&mut self) {
+        self.written.extend(std::mem::take(&mut self.news));
+        self.slowest.clear();
+    }
+
+    /// Adds the waits and the requests that have ended since `forget_news`. The snapshot was taken at `taken_at`.
     pub(super) fn add_news(&mut self, snapshot: &mut Snapshot, taken_at: Ticks, namer: &mut Namer) {
+        self.read();
         let rate = Rate::get();
-        for (subject, sums) in read_all() {
-            let before = self.last.entry(subject).or_default();
+        for (&subject, sums) in &self.news {
+            let before = self.written.entry(subject).or_default();
             let Some(lengths) = sums.since(before) else { continue };
             let (repeats, max_ago_ns) =
                 (sums.repeats.wrapping_sub(before.repeats).into(), rate.nanos(taken_at - sums.longest.1));
-            *before = sums;
             let (site, end, other, number) = match subject {
                 Subject::Waits { site, end, other } => (site, end, other, site.label()),
                 Subject::Profiled { site, label } => (site, WaitEnd::Profiled, Site::NONE, label),
@@ -178,15 +193,17 @@ impl ProfileReader {
                 max_ago_ns,
             });
         }
-        for (label, stopwatch, spans) in requests::take_slowest() {
-            snapshot.slowest.push(SlowRequest {
-                label: request_label(label),
-                start_unix_ns: os::unix_ns().saturating_sub_unsigned(rate.nanos(clock::now() - stopwatch.start)),
-                running_ns: rate.nanos(stopwatch.running),
-                queued_ns: rate.nanos(stopwatch.queued),
-                awaits: named_awaits(&stopwatch, namer),
-                spans,
-            });
+        for (&label, kept) in &self.slowest {
+            for (stopwatch, spans) in kept {
+                snapshot.slowest.push(SlowRequest {
+                    label: request_label(label),
+                    start_unix_ns: os::unix_ns().saturating_sub_unsigned(rate.nanos(clock::now() - stopwatch.start)),
+                    running_ns: rate.nanos(stopwatch.running),
+                    queued_ns: rate.nanos(stopwatch.queued),
+                    awaits: named_awaits(stopwatch, namer),
+                    spans: spans.clone(),
+                });
+            }
         }
     }
 }

@@ -1,4 +1,6 @@
 //! Takes snapshots as often as that is cheap, and says which are worth writing.
+//!
+//! The others become drafts. Each draft replaces the last in the journal, so it takes no room and still outlasts a kill.
 
 use super::jobs::Jobs;
 use super::naming::{label, named};
@@ -6,8 +8,7 @@ use super::profile::{ProfileReader, open_requests};
 use super::program_end::{EndOfMain, Ending};
 use super::reader::{Branch, Group, RawSnapshot, last_await};
 use super::suspicion::{Cancellations, outlasts_history};
-use super::totals::WaitTotals;
-use crate::bucket::Bucket;
+use super::totals::{WaitKey, WaitTotal, WaitTotals};
 use crate::clock::{self, Rate, Ticks};
 use crate::hot_path::sites::Site;
 use crate::hot_path::{records, slots, take_limits};
@@ -17,7 +18,9 @@ use crate::state::Run;
 use crate::sync::lock;
 use pollcatch_analysis::frames;
 use pollcatch_format::{Snapshot, Taken, Waited};
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -33,13 +36,10 @@ const UNCHANGED_SHARE: f64 = 0.5;
 /// In the first two cases, one is written at least this often.
 const LONGEST_GAP: Duration = Duration::from_secs(15);
 /// The profile is the bulk of a busy service's snapshot. So it is added once this share of the run's age has passed since it
-/// last was, within these bounds. Big news waits only for the shortest.
+/// last was, within these bounds.
 const PROFILE_SHARE: f64 = 0.25;
 const SHORTEST_PROFILE_GAP: Duration = Duration::from_millis(500);
 const LONGEST_PROFILE_GAP: Duration = Duration::from_secs(10);
-/// Big news may bring this many early writes in a row, which covers two starts of a load. After those it at most doubles
-/// what a service with many awaits writes.
-const NEWS_BURST: u64 = 30;
 /// While something looks like a hang, a snapshot with the profile comes once this share of that thing's age has passed.
 const SUSPECT_SHARE: f64 = 0.25;
 
@@ -53,6 +53,13 @@ pub(crate) enum Urgency {
     Stuck,
 }
 
+/// What a review gives the sinks, in this order.
+#[derive(Default)]
+pub(crate) struct Review {
+    pub(crate) due: Option<(Snapshot, Urgency)>,
+    pub(crate) draft: Option<Snapshot>,
+}
+
 /// A group's sites and its count, which is what must change for a snapshot to be news.
 type Outline = (Option<u64>, Vec<Site>, u64);
 
@@ -60,11 +67,15 @@ fn outline(group: &Group) -> Outline {
     (group.function, group.branches.iter().map(|branch| branch.site).collect(), group.count + group.woken)
 }
 
+/// The rest that is owed for this thread's work since its CPU time was this.
+fn rest_after(cpu_ns: u64) -> Ticks {
+    Rate::get().ticks(Duration::from_nanos(os::thread_cpu_ns() - cpu_ns)) * REST_RATIO
+}
+
 /// What is remembered of the last snapshot that was written.
 #[derive(Default)]
 struct Written {
     at: Ticks,
-    unix_ns: i64,
     outlines: Vec<Outline>,
     stuck: Vec<Site>,
     has_open_requests: bool,
@@ -88,7 +99,12 @@ pub(crate) struct SnapshotScheduler {
     profile: ProfileReader,
     /// When the profile was last written, and the polls that there had been by then.
     profiled: (Ticks, u64),
-    news_budget: Bucket,
+    /// When the rest after the last draft will be over, and the polls that there had been by that draft.
+    drafted: (Ticks, u64),
+    /// The recording sets this.
+    is_draft_too_large: Arc<AtomicBool>,
+    /// The time of day of the last snapshot or draft.
+    last_unix_ns: i64,
 }
 
 impl SnapshotScheduler {
@@ -97,11 +113,14 @@ impl SnapshotScheduler {
         totals: Arc<Mutex<WaitTotals>>,
         end_of_main: EndOfMain,
         profile: ProfileReader,
+        is_draft_too_large: Arc<AtomicBool>,
     ) -> SnapshotScheduler {
         SnapshotScheduler {
             written: Written { at: run.started, ..Written::default() },
             profiled: (run.started, 0),
-            news_budget: Bucket::default(),
+            drafted: (Ticks::ZERO, 0),
+            is_draft_too_large,
+            last_unix_ns: 0,
             profile,
             run,
             totals,
@@ -121,22 +140,23 @@ impl SnapshotScheduler {
         self.polls != slots::poll_counts().total()
     }
 
-    /// The snapshot to write, if one is due. `is_asked` forces one.
-    pub(crate) fn review(&mut self, namer: &mut Namer, is_asked: bool) -> Option<(Snapshot, Urgency)> {
+    /// Takes a snapshot unless it is time to rest. `is_asked` forces one to be written.
+    pub(crate) fn review(&mut self, namer: &mut Namer, is_asked: bool) -> Review {
         records::trim();
         let (rate, began) = (Rate::get(), clock::now());
         let is_resting = began + rate.ticks(HEAD_START) * REST_RATIO < self.rested_by;
         if self.end_of_main.has_come() || (is_resting && !is_asked) {
-            return None;
+            return Review::default();
         }
         self.polls = slots::poll_counts().total();
         let cpu_ns = os::thread_cpu_ns();
         let raw = RawSnapshot::take(self.run.started, |_| true);
-        let cost = rate.ticks(Duration::from_nanos(os::thread_cpu_ns() - cpu_ns));
-        self.rested_by = self.rested_by.max(began) + cost * REST_RATIO;
-        let snapshot = self.write_if_due(&raw, namer, is_asked);
+        self.rested_by = self.rested_by.max(began) + rest_after(cpu_ns);
+        let is_forced = self.is_draft_too_large.swap(false, Relaxed) || is_asked;
+        let due = self.write_if_due(&raw, namer, is_forced);
+        let draft = self.draft_if_due(&raw, namer);
         self.ending.see(raw, is_asked);
-        snapshot
+        Review { due, draft }
     }
 
     /// The snapshot that stands for the program's end.
@@ -182,24 +202,38 @@ impl SnapshotScheduler {
             age.mul_f64(UNCHANGED_SHARE)
         };
         let suspect_gap = self.suspicion(raw, &stuck).map(|age| age.times(SUSPECT_SHARE));
-        let has_big_news = rate.duration(raw.at - self.profiled.0) >= SHORTEST_PROFILE_GAP
-            && self.profile.has_big_news(self.run.threshold().as_nanos() as u64)
-            && self.news_budget.take(raw.at, rate.ticks(LONGEST_PROFILE_GAP), NEWS_BURST);
-        let is_forced = is_forced || has_big_news || suspect_gap.is_some_and(|gap| raw.at - self.written.at >= gap);
+        let is_forced = is_forced || suspect_gap.is_some_and(|gap| raw.at - self.written.at >= gap);
         if !is_forced && urgency == Urgency::Routine && rate.duration(raw.at - self.written.at) < gap {
             return None;
         }
         self.seen.extend(raw.branches().map(|branch| branch.site));
-        let mut snapshot = self.complete(raw, namer);
+        let totals = std::mem::take(&mut lock(&self.totals).totals);
+        let mut snapshot = self.complete(raw, totals, namer);
+        snapshot.limits = take_limits(true);
+        self.jobs.forget_news();
         let has_open_requests = !snapshot.requests.is_empty();
         if is_profile_due || is_forced || urgency == Urgency::Stuck {
             self.profile.add_news(&mut snapshot, raw.at, namer);
+            self.profile.forget_news();
             self.profiled = (raw.at, self.polls);
         }
-        // Readers order snapshots by their time of day, which is less exact than a tick.
-        snapshot.unix_ns = snapshot.unix_ns.max(self.written.unix_ns + 1);
-        self.written = Written { at: raw.at, unix_ns: snapshot.unix_ns, outlines, stuck, has_open_requests };
+        self.written = Written { at: raw.at, outlines, stuck, has_open_requests };
+        // It makes the last draft void, so a new one is due if it lacks the profile.
+        self.drafted = (Ticks::ZERO, self.profiled.1);
         Some((snapshot, urgency))
+    }
+
+    /// All that has not been written, if any task has run since the last draft.
+    fn draft_if_due(&mut self, raw: &RawSnapshot, namer: &mut Namer) -> Option<Snapshot> {
+        if self.polls == self.drafted.1 || raw.at < self.drafted.0 {
+            return None;
+        }
+        let (cpu_ns, totals) = (os::thread_cpu_ns(), lock(&self.totals).totals.clone());
+        let mut draft = self.complete(raw, totals, namer);
+        draft.limits = take_limits(false);
+        self.profile.add_news(&mut draft, raw.at, namer);
+        self.drafted = (raw.at + rest_after(cpu_ns), self.polls);
+        Some(draft)
     }
 
     /// Names the new sites, so that the hot path can do less for those that are idle.
@@ -225,14 +259,13 @@ impl SnapshotScheduler {
         waits.chain(jobs).chain(self.cancellations.review(raw.at)).min()
     }
 
-    /// Names the snapshot, and adds all that has been gathered since the last.
-    fn complete(&mut self, raw: &RawSnapshot, namer: &mut Namer) -> Snapshot {
-        let rate = Rate::get();
-        let (totals, last_released) = {
-            let mut shared = lock(&self.totals);
-            (std::mem::take(&mut shared.totals), shared.last_released.clone())
-        };
+    /// Names the snapshot, and adds these totals, the open requests and the blocking pool.
+    fn complete(&mut self, raw: &RawSnapshot, totals: HashMap<WaitKey, WaitTotal>, namer: &mut Namer) -> Snapshot {
+        let (rate, last_released) = (Rate::get(), lock(&self.totals).last_released.clone());
         let mut snapshot = named(raw, &self.run, namer);
+        // Readers order snapshots by their time of day, which is less exact than a tick.
+        snapshot.unix_ns = snapshot.unix_ns.max(self.last_unix_ns + 1);
+        self.last_unix_ns = snapshot.unix_ns;
         for (key, total) in
             totals.into_iter().filter(|(key, _)| key.is_for_pool || !key.site.is_idle() || key.releaser != Site::NONE)
         {
@@ -262,7 +295,6 @@ impl SnapshotScheduler {
         }
         snapshot.requests = open_requests(self.run.started);
         self.jobs.add_news(&mut snapshot, raw.at);
-        snapshot.limits = take_limits(true);
         snapshot
     }
 }

@@ -23,7 +23,7 @@ pub(super) struct WaitKey {
     pub(super) was_running: bool,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct WaitTotal {
     /// In nanoseconds.
     pub(super) lengths: Lengths,

@@ -2,7 +2,7 @@
 
 use crate::hot_path::polls;
 use crate::os::window::{self, WINDOW_LEN};
-use pollcatch_format::{JournalV1, Logged, LoggedKind};
+use pollcatch_format::{JournalV2, Logged, LoggedKind, SnapshotDraft};
 use std::fs::OpenOptions;
 use std::io::Read;
 use std::path::Path;
@@ -28,10 +28,10 @@ impl Journal {
             let (file, mut start) = (OpenOptions::new().read(true).write(true).open(path).ok()?, Vec::new());
             (&file).take(WINDOW_LEN).read_to_end(&mut start).ok()?;
             let page = |page: u8| {
-                let head = JournalV1::head(run, page);
+                let head = JournalV2::head(run, page);
                 Some((start.windows(head.len()).position(|bytes| bytes == head)? + head.len()) as u64)
             };
-            let pages: Vec<u64> = (0..JournalV1::PAGES).map(page).collect::<Option<_>>()?;
+            let pages: Vec<u64> = (0..JournalV2::PAGES).map(page).collect::<Option<_>>()?;
             // A ring that is not blank tells a reader that the journal works.
             (window::show(&file) && window::write(pages[0], &[1])).then_some(pages)
         };
@@ -47,7 +47,7 @@ impl Journal {
     pub(super) fn close(&mut self, is_whole: bool) {
         polls::set_ring(None);
         for page in std::mem::take(&mut self.pages).into_iter().filter(|_| is_whole) {
-            window::write(page, &[0; JournalV1::PAGE_LEN]);
+            window::write(page, &[0; JournalV2::PAGE_LEN]);
         }
         window::hide();
     }
@@ -64,14 +64,34 @@ impl Journal {
         let is_coverage = kind == LoggedKind::Coverage;
         self.len = self.coverage_at.filter(|_| is_coverage).unwrap_or(self.len);
         self.coverage_at = is_coverage.then_some(self.len);
-        self.is_full |= self.len + entry.len() > self.pages.len().saturating_sub(1) * JournalV1::PAGE_LEN;
-        let mut rest = if self.is_full { &[] } else { &entry[..] };
-        while !rest.is_empty() {
-            let (page, at) = (self.pages[1 + self.len / JournalV1::PAGE_LEN], self.len % JournalV1::PAGE_LEN);
-            let (part, later) = rest.split_at(rest.len().min(JournalV1::PAGE_LEN - at));
-            window::write(page + at as u64, part);
-            (rest, self.len) = (later, self.len + part.len());
+        self.is_full |= !self.is_open() || self.len + entry.len() > JournalV2::LOG_PAGES.len() * JournalV2::PAGE_LEN;
+        if !self.is_full {
+            self.write(JournalV2::LOG_PAGES.start, self.len, &entry);
+            self.len += entry.len();
         }
         !self.is_full
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.is_full
+    }
+
+    /// Puts this in the place of the last one. Returns whether there was room.
+    pub(super) fn set_draft(&self, draft: &SnapshotDraft) -> bool {
+        let Some(bytes) = draft.encode() else { return false };
+        self.write(JournalV2::DRAFT_PAGES.start, 0, &bytes);
+        true
+    }
+
+    /// Writes to the pages from this one on, as if they lay end to end.
+    fn write(&self, first_page: u8, mut offset: usize, mut bytes: &[u8]) {
+        while !bytes.is_empty()
+            && let Some(page) = self.pages.get(usize::from(first_page) + offset / JournalV2::PAGE_LEN)
+        {
+            let in_page = offset % JournalV2::PAGE_LEN;
+            let (part, rest) = bytes.split_at(bytes.len().min(JournalV2::PAGE_LEN - in_page));
+            window::write(page + in_page as u64, part);
+            (bytes, offset) = (rest, offset + part.len());
+        }
     }
 }

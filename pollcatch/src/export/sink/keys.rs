@@ -1,7 +1,7 @@
 //! The events that a `Catcher` writes.
 
 use asprof::{Error, EventKey, Profiler};
-use pollcatch_format::{AwaitsV2, CoverageV3, DumpV1, JournalV1, Names, PollV4, ProcessV1, Seen};
+use pollcatch_format::{AwaitsV2, CoverageV3, DumpV1, JournalV2, Names, PollV4, ProcessV1, Seen};
 
 pub(super) struct EventKeys {
     pub(super) poll: EventKey,
@@ -23,7 +23,7 @@ impl EventKeys {
             process: profiler.register_event(ProcessV1::NAME)?,
             seen: profiler.register_event(Seen::NAME)?,
             awaits: profiler.register_event(AwaitsV2::NAME)?,
-            journal: profiler.register_event(JournalV1::NAME)?,
+            journal: profiler.register_event(JournalV2::NAME)?,
             dump: profiler.register_event(DumpV1::NAME)?,
         })
     }

@@ -34,6 +34,9 @@ pub(crate) trait Sink: Send {
     /// Where the tasks wait, and the findings that there are with it.
     fn snapshot(&mut self, _snapshot: &Snapshot, _urgency: Urgency, _waits: &LiveWaits) {}
 
+    /// What the next snapshot would be now. That snapshot has all that this one has.
+    fn snapshot_draft(&mut self, _snapshot: &Snapshot) {}
+
     /// A wait finding that is new.
     fn wait(&mut self, _finding: &WaitFinding) {}
 

@@ -21,14 +21,14 @@ use asprof::{Config, Error, ErrorKind, Profiler, Recorder};
 use pollcatch_analysis::Verdict;
 use pollcatch_analysis::causes::CauseKey;
 use pollcatch_format::{
-    AwaitsV2, CoverageV3, DumpV1, JournalV1, LoggedKind, NamesWriter, Poll, PollCounts, PollV4, ProcessV1, Seen,
-    Snapshot, Source,
+    AwaitsV2, CoverageV3, DumpV1, JournalV2, LoggedKind, NamesWriter, Poll, PollCounts, PollV4, ProcessV1, Seen,
+    Snapshot, SnapshotDraft, Source,
 };
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, SyncSender};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -54,6 +54,7 @@ enum Message {
     Poll(LongPoll),
     Draft(Box<Poll>, Range<Ticks>),
     Snapshot(Snapshot, Urgency),
+    SnapshotDraft(Snapshot),
     /// What is not covered has changed. It has the copies of Tokio that were not reached.
     Uncovered(Vec<String>),
     Sync(SyncRequest),
@@ -63,6 +64,7 @@ enum Message {
 pub(crate) struct Recording {
     channel: Sender<Message>,
     queued: Arc<AtomicU64>,
+    has_queued_draft: Arc<AtomicBool>,
     uncovered: &'static [&'static str],
 }
 
@@ -87,6 +89,13 @@ impl Sink for Recording {
             || self.channel.send(Message::Snapshot(snapshot.clone(), urgency)).is_err()
         {
             self.queued.fetch_sub(1, Relaxed);
+        }
+    }
+
+    fn snapshot_draft(&mut self, snapshot: &Snapshot) {
+        // Drafts must not pile up behind a stalled disk, and the next one has all that this one has.
+        if !self.has_queued_draft.swap(true, Relaxed) {
+            let _ = self.channel.send(Message::SnapshotDraft(snapshot.clone()));
         }
     }
 
@@ -149,6 +158,10 @@ pub(crate) struct RecordingWriter {
     stuck: HashMap<(u64, Ticks), LongPoll>,
     /// Each file also starts with where the tasks were last seen.
     snapshot: Option<Snapshot>,
+    snapshot_draft: Option<Snapshot>,
+    has_queued_draft: Arc<AtomicBool>,
+    /// Asks for a snapshot in the place of a draft that did not fit the journal.
+    pub(crate) is_draft_too_large: Arc<AtomicBool>,
     /// The causes met since long polls began to come, and when that was.
     causes: (HashSet<CauseKey>, Instant),
     last_poll: Instant,
@@ -196,6 +209,9 @@ impl RecordingWriter {
             unflushed: (Vec::new(), 0),
             stuck: HashMap::new(),
             snapshot: None,
+            snapshot_draft: None,
+            has_queued_draft: Arc::default(),
+            is_draft_too_large: Arc::default(),
             causes: (HashSet::new(), now),
             last_poll: now,
             started: now,
@@ -222,7 +238,8 @@ impl RecordingWriter {
     /// The thread ends once the sink is dropped, and returns the first failure.
     pub(crate) fn spawn(self) -> Result<(Recording, JoinHandle<Result<(), Error>>), Error> {
         let ((channel, messages), queued) = (mpsc::channel(), Arc::new(AtomicU64::new(0)));
-        let sink = Recording { channel, queued: Arc::clone(&queued), uncovered: &[] };
+        let has_queued_draft = Arc::clone(&self.has_queued_draft);
+        let sink = Recording { channel, queued: Arc::clone(&queued), has_queued_draft, uncovered: &[] };
         Ok((sink, threads::spawn("pollcatch-write", move || self.run(&messages, &queued))?))
     }
 
@@ -239,6 +256,11 @@ impl RecordingWriter {
                 Ok(Message::Snapshot(snapshot, urgency)) => {
                     queued.fetch_sub(1, Relaxed);
                     self.add_snapshot(snapshot, urgency);
+                }
+                Ok(Message::SnapshotDraft(snapshot)) => {
+                    self.has_queued_draft.store(false, Relaxed);
+                    self.snapshot_draft = Some(snapshot);
+                    self.write_snapshot_draft();
                 }
                 Ok(Message::Draft(poll, period)) => {
                     queued.fetch_sub(1, Relaxed);
@@ -362,6 +384,22 @@ impl RecordingWriter {
         for (start, record) in self.drafts.values() {
             let _ = self.journal.log(LoggedKind::Draft, *start, record);
         }
+        self.write_snapshot_draft();
+    }
+
+    fn write_snapshot_draft(&mut self) {
+        let Some(snapshot) = &self.snapshot_draft else { return };
+        let draft = SnapshotDraft { unix_ns: snapshot.unix_ns, payloads: AwaitsV2::encode(snapshot, &mut self.names) };
+        self.emit_names();
+        if !self.journal.is_open() {
+            return;
+        }
+        if self.journal.is_full() {
+            // The log may lack the draft's names, or the snapshot before it. The flush writes both, and then the draft.
+            self.flush_within(FLUSH_GAP);
+        } else if !self.journal.set_draft(&draft) {
+            self.is_draft_too_large.store(true, Relaxed);
+        }
     }
 
     fn add_snapshot(&mut self, mut snapshot: Snapshot, urgency: Urgency) {
@@ -372,7 +410,7 @@ impl RecordingWriter {
         });
         self.emit_snapshot(&snapshot);
         snapshot.forget_the_past();
-        self.snapshot = Some(snapshot);
+        (self.snapshot, self.snapshot_draft) = (Some(snapshot), None);
     }
 
     fn emit_snapshot(&mut self, snapshot: &Snapshot) {
@@ -407,8 +445,8 @@ impl RecordingWriter {
                 let _ = self.keys.dump.emit(&DumpV1::encode(None));
             }
         }
-        for page in 0..JournalV1::PAGES {
-            let _ = self.keys.journal.emit(&JournalV1::blank(self.run.id, page));
+        for page in 0..JournalV2::PAGES {
+            let _ = self.keys.journal.emit(&JournalV2::blank(self.run.id, page));
         }
         self.names.forget();
         self.fresh_names.clear();
@@ -425,6 +463,7 @@ impl RecordingWriter {
         for snapshot in self.snapshot.clone().iter() {
             self.emit_snapshot(snapshot);
         }
+        self.write_snapshot_draft();
         self.unflushed = (kept, all - lost);
     }
 

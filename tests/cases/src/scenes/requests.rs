@@ -18,7 +18,7 @@ async fn price(number: u64, slow_ms: u64) {
     sleep(ms(if number.is_multiple_of(10) { slow_ms } else { 2 })).await; // is slow one time in ten
 }
 
-/// The variant is `loop`, `hung`, `kill`, or the milliseconds of each tenth request.
+/// The variant is `loop`, `hung`, `kill` and a number of routes, or the milliseconds of each tenth request.
 #[crate::entry]
 pub async fn requests() {
     use pollcatch::FutureExt;
@@ -36,12 +36,15 @@ pub async fn requests() {
             sleep(ms(1200)).await;
         }
         "kill" => {
-            // At this age, the profile's next regular write comes only after the kill.
-            for (rest_ms, slow_ms) in [(28_000, 2), (2200, 300)] {
+            let routes: u32 = std::env::args().nth(3).unwrap().parse().unwrap();
+            // The second round is written at once. At that age, the next write is due only after the kill.
+            for (rest_ms, slow_ms) in [(0, 200), (32_000, 2), (2200, 300)] {
                 sleep(ms(rest_ms)).await;
-                tokio::spawn(price(0, slow_ms).catch_polls("GET /price")).await.unwrap();
+                let labels = (0..routes).map(|route| pollcatch::intern_label(&format!("GET /price/{route}")));
+                let requests = labels.map(|label| tokio::spawn(price(0, slow_ms).catch_polls(label)));
+                futures_util::future::join_all(requests).await;
             }
-            sleep(ms(4000)).await;
+            sleep(ms(5500)).await;
             die();
         }
         millis => {

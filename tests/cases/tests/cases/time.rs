@@ -125,12 +125,21 @@ fn a_slow_await_in_requests_leads_and_fails_only_the_gates_that_ask() {
 }
 
 #[test]
-fn a_slow_request_shortly_before_a_kill_is_in_the_report() {
-    let scene = record_with(program().args(["requests", "kill"]));
-    assert_eq!(scene.ran.status, None);
-    let report = scene.report();
-    let found = at(&report["awaits"], "is slow one time in ten");
-    assert!(found["count"] == 2 && millis(&found["max_ns"]) >= 290, "{found}");
+fn every_request_before_a_kill_counts_once() {
+    let check = |routes: u64| {
+        let scene = record_with(program().args(["requests", "kill", &routes.to_string()]));
+        assert_eq!(scene.ran.status, None);
+        let report = scene.report();
+        let found = at(&report["awaits"], "is slow one time in ten");
+        assert!(found["count"] == 3 * routes && millis(&found["max_ns"]) >= 290, "{found}");
+        let label = &report["requests"][0];
+        assert!(label["count"] == 3 && millis(&label["slowest"][0]["duration_ns"]) >= 290, "{label}");
+    };
+    // The totals of so many routes do not fit a draft.
+    std::thread::scope(|scope| {
+        scope.spawn(|| check(600));
+        check(1);
+    });
 }
 
 #[test]
