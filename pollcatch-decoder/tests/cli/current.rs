@@ -60,6 +60,16 @@ fn the_one_with_a_profile_of_waiting_opens_whole() {
 }
 
 #[test]
+fn the_one_with_a_draft_in_its_journal_opens_whole() {
+    let report = &run(&["report", JOURNAL_V2, "--json"]).json()[0];
+    let label = &report["requests"][0];
+    // The third and slowest request is only in the draft.
+    assert!(label["label"] == "GET /price/0" && label["count"] == 3, "{label}");
+    assert_eq!((&report["awaits"][0]["count"], &report["warnings"]), (&3.into(), &serde_json::json!([])));
+    run(&["report", JOURNAL_V2]).says(0, &["the slowest took 302 ms"]);
+}
+
+#[test]
 fn the_one_with_a_proof_from_a_dump_opens_whole() {
     let report = &run(&["report", DUMP_V1, "--json"]).json()[0];
     assert!(report["findings"][0]["kind"] == "proof" && report["first"]["line"] == 159, "{report}");

@@ -7,6 +7,7 @@ pub const V2: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/recordings/poll
 pub const V3: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/recordings/poll-v3.jfr");
 pub const AWAITS_V2: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/recordings/awaits-v2.jfr.gz");
 pub const DUMP_V1: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/recordings/dump-v1.jfr.gz");
+pub const JOURNAL_V2: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/recordings/journal-v2.jfr.gz");
 pub const V4: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/recordings/poll-v4.jfr.gz");
 
 /// Records `work` with a real `Catcher`. A process has one at a time.

@@ -38,13 +38,12 @@ pub async fn requests() {
         "kill" => {
             let routes: u32 = std::env::args().nth(3).unwrap().parse().unwrap();
             // The second round is written at once. At that age, the next write is due only after the kill.
-            for (rest_ms, slow_ms) in [(0, 200), (32_000, 2), (2200, 300)] {
-                sleep(ms(rest_ms)).await;
+            for (slow_ms, rest_ms) in [(200, 32_000), (2, 2200), (300, 5500)] {
                 let labels = (0..routes).map(|route| pollcatch::intern_label(&format!("GET /price/{route}")));
                 let requests = labels.map(|label| tokio::spawn(price(0, slow_ms).catch_polls(label)));
                 futures_util::future::join_all(requests).await;
+                sleep(ms(rest_ms)).await;
             }
-            sleep(ms(5500)).await;
             die();
         }
         millis => {
