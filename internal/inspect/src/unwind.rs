@@ -10,6 +10,8 @@ use gimli::{BaseAddresses, CfaRule, EhFrame, EhFrameHdr, LittleEndian, RegisterR
 const MAX_FRAMES: usize = 512;
 /// How far up the stack a frame pointer is looked for, when the kernel has not shown it.
 const MAX_FRAME_LEN: u64 = 64 << 10;
+/// The most that an aarch64 function saves from its frame record up: x19 to x30, and d8 to d15.
+const MAX_SAVED_LEN: u64 = 160;
 /// The bits of an address that are no signature.
 const ADDRESS_BITS: u64 = (1 << 48) - 1;
 
@@ -25,6 +27,7 @@ enum Unwound {
     Caller(Box<ThreadRegisters>),
     End,
     NeedsFramePointer,
+    NeedsLinkRegister,
 }
 
 pub(crate) struct StackUnwinder<'a> {
@@ -83,8 +86,12 @@ impl<'a> StackUnwinder<'a> {
             std::array::from_fn(|number| if self.architecture.is_preserved(number) { saved(number) } else { None });
         all[self.architecture.sp()] = Some(sp);
         let link = entry.cie().return_address_register();
-        if row.register(link) == Some(RegisterRule::Undefined) {
-            return Some(Unwound::End);
+        match row.register(link) {
+            Some(RegisterRule::Undefined) => return Some(Unwound::End),
+            None | Some(RegisterRule::SameValue) if saved(link.0.into()).is_none() => {
+                return Some(Unwound::NeedsLinkRegister);
+            }
+            _ => {}
         }
         // One less than the return address is inside the call.
         let pc = (saved(link.0.into())? & ADDRESS_BITS).checked_sub(1)?;
@@ -106,19 +113,59 @@ impl<'a> StackUnwinder<'a> {
     pub(crate) fn unwind(&mut self, mut first: ThreadRegisters) -> (Vec<ThreadRegisters>, bool) {
         first.all[self.architecture.sp()] = Some(first.sp);
         let mut frames = vec![first];
-        match self.follow(&mut frames) {
-            Some(Unwound::NeedsFramePointer) => {}
-            end => return (frames, end.is_some()),
-        }
-        // It is the lowest address from which the rest of the stack unwinds to its end.
-        let (len, sp) = (frames.len(), frames[frames.len() - 1].sp);
-        for fp in (sp..sp.saturating_add(MAX_FRAME_LEN)).step_by(8) {
-            frames[len - 1].all[self.architecture.fp()] = Some(fp);
-            if matches!(self.follow(&mut frames), Some(Unwound::End)) && frames.len() > len + 1 {
-                return (frames, true);
-            }
+        let is_whole = match self.follow(&mut frames) {
+            Some(Unwound::End) => true,
+            Some(Unwound::NeedsFramePointer) => self.find_frame_pointer(&mut frames),
+            Some(Unwound::NeedsLinkRegister) if frames.len() == 1 => self.find_frame_record(&mut frames),
+            _ => false,
+        };
+        (frames, is_whole)
+    }
+
+    /// Adds callers to the last frame if they lead to the stack's end, and returns whether they do.
+    fn follow_to_end(&mut self, frames: &mut Vec<ThreadRegisters>) -> bool {
+        let len = frames.len();
+        let is_whole = matches!(self.follow(frames), Some(Unwound::End)) && frames.len() > len + 1;
+        if !is_whole {
             frames.truncate(len);
         }
-        (frames, false)
+        is_whole
+    }
+
+    /// The last frame's frame pointer is the lowest address from which the rest of the stack unwinds to its end.
+    fn find_frame_pointer(&mut self, frames: &mut Vec<ThreadRegisters>) -> bool {
+        let last = frames.len() - 1;
+        let sp = frames[last].sp;
+        for fp in (sp..sp.saturating_add(MAX_FRAME_LEN)).step_by(8) {
+            frames[last].all[self.architecture.fp()] = Some(fp);
+            if self.follow_to_end(frames) {
+                return true;
+            }
+        }
+        false
+    }
+
+    /// On aarch64 a leaf such as `syscall` keeps its return address in a register that the kernel does not show.
+    ///
+    /// So its caller is left out. The stack goes on from that caller's frame record, which is the lowest that leads to the end.
+    fn find_frame_record(&mut self, frames: &mut Vec<ThreadRegisters>) -> bool {
+        let leaf_sp = frames[0].sp;
+        for record in (leaf_sp..leaf_sp.saturating_add(MAX_FRAME_LEN)).step_by(8) {
+            let (Some(fp), Some(link)) = (self.memory.word(record), self.memory.word(record.saturating_add(8))) else {
+                break;
+            };
+            for saved_len in (16..=MAX_SAVED_LEN).step_by(8) {
+                let sp = record.saturating_add(saved_len);
+                let mut caller = ThreadRegisters { pc: (link & ADDRESS_BITS).saturating_sub(1), sp, all: [None; 32] };
+                caller.all[self.architecture.sp()] = Some(sp);
+                caller.all[self.architecture.fp()] = Some(fp);
+                frames.push(caller);
+                if self.follow_to_end(frames) {
+                    return true;
+                }
+                frames.pop();
+            }
+        }
+        false
     }
 }
