@@ -61,7 +61,8 @@ fn a_task_that_yields_often_and_blocks_once_is_caught_on_any_clock() {
 #[test]
 fn end_to_end_a_running_thread_is_sampled_by_its_timer() {
     isolated(|| {
-        let findings = catch(|| hooked(|| planted_spin(LONG)));
+        // A new thread starts in async-profiler's code.
+        let findings = catch(|| std::thread::spawn(|| hooked(|| planted_spin(LONG))).join().unwrap());
         let poll = only_poll_in(&findings, "planted_spin");
         assert!(poll.activity == Activity::OnCpu && !poll.stack().unwrap().is_cut(), "{poll:?}");
     });

@@ -71,7 +71,9 @@ impl<'a> StackUnwinder<'a> {
         if self.architecture == Architecture::Aarch64 {
             frames.set_vendor(gimli::Vendor::AArch64);
         }
-        let entry = header.table()?.fde_for_address(&frames, bases, frame.pc, EhFrame::cie_from_offset).ok()?;
+        let Ok(entry) = header.table()?.fde_for_address(&frames, bases, frame.pc, EhFrame::cie_from_offset) else {
+            return self.is_thread_start(frame).then_some(Unwound::End);
+        };
         let row = entry.unwind_info_for_address(&frames, bases, &mut self.context, frame.pc).ok()?;
         let &CfaRule::RegisterAndOffset { register, offset } = row.cfa() else { return None };
         let Some(base) = *frame.all.get(usize::from(register.0))? else { return Some(Unwound::NeedsFramePointer) };
@@ -96,6 +98,16 @@ impl<'a> StackUnwinder<'a> {
         // One less than the return address is inside the call.
         let pc = (saved(link.0.into())? & ADDRESS_BITS).checked_sub(1)?;
         Some(Unwound::Caller(ThreadRegisters { pc, sp, all }.into()))
+    }
+
+    /// Under pollcatch a thread starts in async-profiler's code, which on aarch64 has frame records and no unwind tables.
+    /// Only the C library's record lies beyond that code's own.
+    fn is_thread_start(&self, frame: &ThreadRegisters) -> bool {
+        let (Architecture::Aarch64, Some(fp)) = (self.architecture, frame.all[self.architecture.fp()]) else {
+            return false;
+        };
+        let callers_record = self.memory.word(fp).filter(|&record| record > fp);
+        callers_record.and_then(|record| self.memory.word(record)) == Some(0)
     }
 
     /// Adds callers to the last frame until there are no more. Returns why it stopped, if that is known.

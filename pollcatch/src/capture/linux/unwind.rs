@@ -137,6 +137,9 @@ impl Unwinder {
                 Base::Unusable if is_leaf && row.function.is_empty() => {
                     return self.leave_stub(registers, stack, steps);
                 }
+                Base::Unusable if row.function.is_empty() && is_thread_start(&registers, stack) => {
+                    return End::Outermost;
+                }
                 Base::Unusable => return End::Lost,
                 Base::Fp if registers.fp.is_none() => return self.find_frame(&row, registers, is_leaf, stack, steps),
                 _ if !has_frame && !is_leaf => return End::Lost,
@@ -329,6 +332,14 @@ impl Unwinder {
         let row = read_row(module, address, step).unwrap_or(unknown);
         self.rows.entry(address).or_insert(row).clone()
     }
+}
+
+/// Whether only one frame record lies beyond this frame's own. That one is the C library's, which starts a thread.
+///
+/// Every new thread starts in async-profiler's code, which on aarch64 has frame records and no unwind tables.
+fn is_thread_start(registers: &Registers, stack: Copied<'_>) -> bool {
+    let callers_record = registers.fp.and_then(|fp| stack.word(fp).filter(|&record| record > fp));
+    cfg!(target_arch = "aarch64") && callers_record.and_then(|record| stack.word(record)) == Some(0)
 }
 
 /// What the call that ends at this address reaches, as `arch::call_before` gives it but through the PLT.
