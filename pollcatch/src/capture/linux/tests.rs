@@ -85,7 +85,7 @@ fn in_big_frame() {
     black_box(&big);
 }
 
-const WAITS: [(&str, fn()); 15] = [
+const WAITS: [(&str, fn()); 16] = [
     ("sleep", || std::thread::sleep(FOR_EVER)),
     ("big frame", in_big_frame),
     ("mutex", || {
@@ -101,6 +101,7 @@ const WAITS: [(&str, fn()); 15] = [
         black_box(receiver.recv().is_ok());
     }),
     ("condition variable", || drop(Condvar::new().wait_while(Mutex::new(()).lock().unwrap(), |()| true))),
+    ("timed condition variable", || drop(Condvar::new().wait_timeout(Mutex::new(()).lock().unwrap(), FOR_EVER))),
     ("barrier", || _ = black_box(Arc::new(Barrier::new(2)).wait())),
     ("park", || {
         loop {

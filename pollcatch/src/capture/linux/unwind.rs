@@ -276,11 +276,9 @@ impl Unwinder {
         };
         let mut walks = (0..4096).step_by(8).filter_map(|offset| {
             let target = self.call_before(stack.word(sp.checked_add(offset + 8)?)?)?;
-            let function =
-                Some(self.row(target).function).filter(|function| function.start == target && target != 0)?;
-            if arch::frame_offsets(&function, 0, 0, 0) != (offset..offset + 1) {
-                return None;
-            }
+            let has_its_record_here =
+                |function: &Range<u64>| arch::frame_offsets(function, 0, 0, 0) == (offset..offset + 1);
+            let function = self.function_and_its_jumps(target).into_iter().find(has_its_record_here)?;
             let sites = arch::call_sites(&function);
             let calling =
                 |wanted: u64| sites.iter().copied().filter(|&site| callee_before(site) == Some(wanted)).collect();
@@ -298,6 +296,20 @@ impl Unwinder {
         let (Some((outer, end)), None) = (walks.next(), walks.next()) else { return End::Lost };
         steps.extend(outer);
         end
+    }
+
+    /// The function that starts at this address, if any, and then those that it may end in a jump to.
+    fn function_and_its_jumps(&mut self, start: u64) -> Vec<Range<u64>> {
+        let mut function_at =
+            |start: u64| Some(self.row(start).function).filter(|found| found.start == start && start != 0);
+        let Some(function) = function_at(start) else { return Vec::new() };
+        let mut functions = vec![function.clone()];
+        for (_, to) in arch::jumps(&function) {
+            if !function.contains(&to) {
+                functions.extend(function_at(to));
+            }
+        }
+        functions
     }
 
     fn module(&mut self, address: u64) -> Option<&Loaded> {
