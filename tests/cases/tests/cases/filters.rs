@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 /// What these scenes call without pollcatch, on x86-64.
+#[cfg(target_arch = "x86_64")]
 const PLAIN: &str = "access arch_prctl brk clock_nanosleep clone3 close epoll_create1 epoll_ctl epoll_wait eventfd2 execve \
     exit exit_group fcntl futex getrandom gettid madvise mmap mprotect munmap newfstatat openat poll prctl pread64 prlimit64 read \
     rseq rt_sigaction rt_sigprocmask sched_getaffinity sched_yield set_robust_list set_tid_address sigaltstack write";
