@@ -124,6 +124,10 @@ impl ChildEnd {
         self.status.exit_status() == Some(0)
     }
 
+    pub(super) fn was_killed(&self) -> bool {
+        self.status.signaled()
+    }
+
     pub(super) fn was_killed_by_seccomp(&self) -> bool {
         self.status.terminating_signal() == Some(SIGSYS)
     }

@@ -242,6 +242,11 @@ fn conclude(
         output::say("warning", message);
     }
     if files.is_empty() {
+        ensure!(
+            !ended.was_killed(),
+            "a signal ended the program before a recording had started. That takes a moment after its first Tokio task, so \
+             let it run for longer, and check that it spawns one"
+        );
         bail!(
             "no Tokio task was seen, so nothing was recorded. The program may have no Tokio, or spawn nothing; or it was \
              started as a static or setuid program, or without LD_PRELOAD in its environment"

@@ -51,7 +51,8 @@ pub async fn serves() {
     // SAFETY: the name is a C string.
     tokio::spawn(async move { unsafe { libc::prctl(libc::PR_SET_NAME, name.as_ptr()) } }).await.unwrap();
     println!("ready");
-    for line in std::io::stdin().lines() {
+    // Read here, the input would be a long poll too.
+    while let Some(line) = tokio::task::spawn_blocking(|| std::io::stdin().lines().next()).await.unwrap() {
         block_once(300).await;
         println!("done {}", line.unwrap());
     }

@@ -131,20 +131,19 @@ fn plain_workers_need_next_to_no_stack_for_a_first_clone() {
     record_with(command("").args([&plain(), "small_stacks"])).ran.says(0, &["has ended", "recorded to"]);
 }
 
-/// The library is a pipe here, so loading it takes until the test lets go.
 #[test]
-fn the_first_task_does_not_wait_for_our_start() {
+fn tasks_do_not_wait_for_our_start_and_a_kill_before_it_is_told_as_that() {
     let (dir, mut command) = (tempfile::tempdir().unwrap(), command(""));
-    let pipe = dir.path().join("slow.so");
-    assert!(Command::new("mkfifo").arg(&pipe).status().unwrap().success());
-    command.args([&plain(), "small_stacks"]).env("ASPROF_LIB", &pipe).current_dir(&dir);
-    let mut child = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
-    assert_eq!(
-        BufReader::new(child.stdout.take().unwrap()).lines().next().unwrap().unwrap(),
-        "the first task has ended"
-    );
-    drop(std::fs::File::options().read(true).write(true).open(&pipe).unwrap());
-    assert!(child.wait().unwrap().success());
+    let library = compile(&dir, "stalled_library.c", &["-shared".into(), "-fPIC".into()]);
+    command.args([&plain(), "serves"]).env("ASPROF_LIB", library).current_dir(&dir);
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let (mut input, output) = (child.stdin.take().unwrap(), BufReader::new(child.stdout.take().unwrap()));
+    writeln!(input, "this").unwrap();
+    assert_eq!(output.lines().take(2).map(Result::unwrap).collect::<Vec<_>>(), ["ready", "done this"]);
+    // SAFETY: the call touches no memory, and the process is our child.
+    unsafe { libc::kill(child.id() as i32, libc::SIGTERM) };
+    let ran = Ran::from(child.wait_with_output().unwrap());
+    assert!(ran.err.contains("before a recording had started") && !ran.err.contains("no Tokio"), "{ran:?}");
 }
 
 #[test]
@@ -196,6 +195,8 @@ fn the_program_keeps_its_input_its_status_and_its_signals() {
         unsafe { command.pre_exec(|| Ok(_ = libc::signal(libc::SIGINT, libc::SIG_DFL))) };
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
         let (mut input, output) = (child.stdin.take().unwrap(), BufReader::new(child.stdout.take().unwrap()));
+        // The program does not wait for our start.
+        eventually(|| decode(dir.path(), "report pollcatch.jfr").status == Some(0));
         writeln!(input, "this").unwrap();
         assert_eq!(output.lines().take(2).map(Result::unwrap).collect::<Vec<_>>(), ["ready", "done this"]);
         // SAFETY: the call touches no memory, and the process or group is our child's.
