@@ -51,7 +51,7 @@ pub async fn serves() {
     // SAFETY: the name is a C string.
     tokio::spawn(async move { unsafe { libc::prctl(libc::PR_SET_NAME, name.as_ptr()) } }).await.unwrap();
     println!("ready");
-    // Read here, the input would be a long poll too.
+    // The pool reads the input, so that waiting for it is not a long poll too.
     while let Some(line) = tokio::task::spawn_blocking(|| std::io::stdin().lines().next()).await.unwrap() {
         block_once(300).await;
         println!("done {}", line.unwrap());
