@@ -156,6 +156,24 @@ fn tasks_and_on_wait_answer_while_every_worker_is_blocked() {
     });
 }
 
+#[test]
+fn polls_map_no_memory_for_their_tasks_and_waits() {
+    isolated(|| {
+        let _catcher = Catcher::builder("a.jfr").start().unwrap();
+        let key = Arc::new(tokio::sync::Mutex::new(()));
+        let (runtime, _guard) = (runtime(1), key.blocking_lock());
+        // The worker has set itself up before this poll begins.
+        let forbid = async { filter_calls(&[libc::SYS_mmap], libc::SECCOMP_RET_KILL_PROCESS) };
+        runtime.block_on(runtime.spawn(forbid)).unwrap();
+        for _ in 0..10_000 {
+            drop(runtime.spawn(wants_the_key(key.clone())));
+        }
+        runtime.block_on(runtime.spawn(async { tokio::time::sleep(ms(1)).await })).unwrap();
+        let parked = "10000 tasks at it::awaits::wants_the_key";
+        eventually(parked, || pollcatch::tasks().to_string().contains(parked));
+    });
+}
+
 async fn wants_a_foreign_key(key: Arc<async_lock::Mutex<()>>) {
     drop(key.lock().await);
 }

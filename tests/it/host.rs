@@ -144,23 +144,7 @@ const DENIED: [libc::c_long; 11] = [
 #[test]
 fn a_system_call_filter_neither_kills_us_nor_stops_the_recording() {
     isolated(|| {
-        let statement =
-            |code: u32, skip_unless: u8, k: u32| libc::sock_filter { code: code as u16, jt: 0, jf: skip_unless, k };
-        let kill_on = |call: libc::c_long| {
-            [
-                statement(libc::BPF_JMP | libc::BPF_JEQ, 1, call as u32),
-                statement(libc::BPF_RET, 0, libc::SECCOMP_RET_KILL_PROCESS),
-            ]
-        };
-        let load_number = statement(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0);
-        let mut filter: Vec<_> = [load_number].into_iter().chain(DENIED.into_iter().flat_map(kill_on)).collect();
-        filter.push(statement(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW));
-        let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
-        // SAFETY: the program is valid, and only restricts this process.
-        assert!(unsafe {
-            libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0
-                && libc::prctl(libc::PR_SET_SECCOMP, 2, &program) == 0
-        });
+        filter_calls(&DENIED, libc::SECCOMP_RET_KILL_PROCESS);
         let findings = catch(|| (in_task(|| planted_sleep(LONG)), in_task(|| planted_spin(LONG))).1);
         assert_eq!(causes(&findings).iter().filter(|cause| cause.contains("planted")).count(), 2);
     });

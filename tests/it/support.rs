@@ -342,3 +342,29 @@ pub fn pin_to_one_cpu() {
         );
     }
 }
+
+/// One instruction of a seccomp filter. A jump skips `jt` instructions if its test holds, and `jf` if not.
+pub fn filter_step(code: u32, k: u32, jt: u8, jf: u8) -> libc::sock_filter {
+    libc::sock_filter { code: code as u16, k, jt, jf }
+}
+
+/// Filters the system calls of this thread, and of the threads that it starts.
+pub fn install_filter(filter: &mut [libc::sock_filter]) {
+    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
+    // SAFETY: the kernel copies the filter, which has that length.
+    unsafe {
+        assert_eq!(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
+        assert_eq!(libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program), 0);
+    }
+}
+
+/// Has these calls of this thread, and of the threads that it starts, end with that action.
+pub fn filter_calls(calls: &[libc::c_long], action: u32) {
+    let mut filter = vec![filter_step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0, 0)];
+    for &call in calls {
+        filter.push(filter_step(libc::BPF_JMP | libc::BPF_JEQ, call as u32, 0, 1));
+        filter.push(filter_step(libc::BPF_RET, action, 0, 0));
+    }
+    filter.push(filter_step(libc::BPF_RET, libc::SECCOMP_RET_ALLOW, 0, 0));
+    install_filter(&mut filter);
+}

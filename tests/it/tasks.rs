@@ -209,22 +209,15 @@ fn a_write_that_the_system_refuses_is_told_of() {
         let before = read_only_data();
         let end = u64::from_str_radix(before.last().unwrap().0.split_once('-').unwrap().1, 16).unwrap();
         // A filter that refuses `mprotect` of the program, by the upper half of the address. Other mappings lie higher.
-        let step = |code: u32, k: u32, jt: u8, jf: u8| libc::sock_filter { code: code as u16, k, jt, jf };
         let (load, jump) = (libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, libc::BPF_JMP | libc::BPF_K);
-        let mut filter = [
-            step(load, 0, 0, 0),
-            step(jump | libc::BPF_JEQ, libc::SYS_mprotect as u32, 0, 3),
-            step(load, 20, 0, 0),
-            step(jump | libc::BPF_JGT, (end >> 32) as u32, 1, 0),
-            step(libc::BPF_RET, libc::SECCOMP_RET_ERRNO | libc::EACCES as u32, 0, 0),
-            step(libc::BPF_RET, libc::SECCOMP_RET_ALLOW, 0, 0),
-        ];
-        let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
-        // SAFETY: the kernel copies the filter, which has that length.
-        unsafe {
-            assert_eq!(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
-            assert_eq!(libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program), 0);
-        }
+        install_filter(&mut [
+            filter_step(load, 0, 0, 0),
+            filter_step(jump | libc::BPF_JEQ, libc::SYS_mprotect as u32, 0, 3),
+            filter_step(load, 20, 0, 0),
+            filter_step(jump | libc::BPF_JGT, (end >> 32) as u32, 1, 0),
+            filter_step(libc::BPF_RET, libc::SECCOMP_RET_ERRNO | libc::EACCES as u32, 0, 0),
+            filter_step(libc::BPF_RET, libc::SECCOMP_RET_ALLOW, 0, 0),
+        ]);
         let findings = catch(|| in_task(|| planted_sleep(ms(30))));
         assert!(findings.coverage.blind_spots()[0].contains("refused a write") && before == read_only_data());
     });

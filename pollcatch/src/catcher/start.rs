@@ -53,6 +53,7 @@ fn begin_timing(run: &Run) {
     SampleBuffer::prepare();
     run.set_threshold(run.threshold());
     if run.no_awaits.is_none() {
+        os::prepare_reserve();
         SHARED_EVENTS.prepare();
         SETTINGS.watch_awaits(Rate::get().ticks(SHORTEST_WAIT));
     }

@@ -1,9 +1,19 @@
 //! Tables that take memory only as they are used, and never from the program's allocator.
 
 use super::system::{map_zeros, unmap, zero_pages};
-use std::ptr;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, SeqCst};
-use std::sync::atomic::{AtomicPtr, AtomicU32};
+use std::ptr::{self, NonNull};
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
+use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicUsize};
+
+/// Enough for the tables of about 100,000 tasks, or of 100 workers. Only the pages that are written take memory.
+const RESERVE_LEN: usize = 16 << 20;
+/// A whole number of pages, on any kernel.
+const RESERVE_STEP: usize = 64 << 10;
+
+/// The address of the reserve, and how much of it has been handed out.
+static RESERVE: OnceLock<Option<usize>> = OnceLock::new();
+static RESERVE_USED: AtomicUsize = AtomicUsize::new(0);
 
 /// # Safety
 ///
@@ -19,11 +29,33 @@ unsafe impl<T: Zeroable> Zeroable for Lazy<T> {}
 // SAFETY: an array has no bytes but its elements'.
 unsafe impl<T: Zeroable, const N: usize> Zeroable for [T; N] {}
 
+/// Maps the pages that the first tables will take, so that no poll has to.
+///
+/// `mmap` waits for the process's `mmap_lock`. Threads that are starting hold that lock often, and one that loses its CPU
+/// meanwhile would make the poll long.
+pub(crate) fn prepare_reserve() {
+    RESERVE.get_or_init(|| {
+        let pages = map_zeros(RESERVE_LEN)?;
+        // SAFETY: the pages are new. The kernel needs that lock for a mapping's first write too, so that is made here.
+        unsafe { pages.write_volatile(0) };
+        Some(pages.as_ptr().expose_provenance())
+    });
+}
+
+/// Pages of zeros that nothing else has. `None` once the reserve is used up.
+fn take_from_reserve(len: usize) -> Option<NonNull<u8>> {
+    let (start, len) = ((*RESERVE.get()?)?, len.next_multiple_of(RESERVE_STEP));
+    let offset = RESERVE_USED.fetch_update(Relaxed, Relaxed, |used| (len <= RESERVE_LEN - used).then(|| used + len));
+    NonNull::new(ptr::with_exposed_provenance_mut(start + offset.ok()?))
+}
+
 /// Maps a zeroed value and stores its address, unless another thread is quicker. `None` if memory is short.
 #[cold]
 fn map<T: Zeroable>(pointer: &AtomicPtr<T>) -> Option<()> {
-    let pages = map_zeros(size_of::<T>())?;
-    if pointer.compare_exchange(ptr::null_mut(), pages.as_ptr().cast(), AcqRel, Acquire).is_err() {
+    let reserved = take_from_reserve(size_of::<T>());
+    let pages = reserved.or_else(|| map_zeros(size_of::<T>()))?;
+    let is_stored = pointer.compare_exchange(ptr::null_mut(), pages.as_ptr().cast(), AcqRel, Acquire).is_ok();
+    if !is_stored && reserved.is_none() {
         // SAFETY: no other thread has seen these pages.
         unsafe { unmap(pages, size_of::<T>()) };
     }

@@ -9,7 +9,12 @@ pub(crate) fn map_zeros(len: usize) -> Option<NonNull<u8>> {
     let (rights, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
     // SAFETY: the mapping is new.
     let pages = unsafe { libc::mmap(ptr::null_mut(), len, rights, flags, -1, 0) };
-    if pages == libc::MAP_FAILED { None } else { NonNull::new(pages.cast()) }
+    if pages == libc::MAP_FAILED {
+        return None;
+    }
+    // SAFETY: the advice changes no byte. With huge pages, one write would make two megabytes resident.
+    unsafe { libc::madvise(pages, len, libc::MADV_NOHUGEPAGE) };
+    NonNull::new(pages.cast())
 }
 
 /// # Safety
