@@ -337,10 +337,16 @@ test("where polls lacked a CPU, a poll's parts add up and a cause has one longes
   const input = starved();
   const [page, { causes }] = [await open(["report", input]), json(input)];
   const nanos = (text) => parseFloat(text) * { ns: 1, us: 1e3, µs: 1e3, ms: 1e6, s: 1e9 }[text.split(" ")[1]];
-  await page.click("#polls tbody tr");
-  const [length, parts] = await texts(page, "#detail p");
-  const sum = parts.match(/[\d.]+ [mun]?s\b/g).reduce((sum, part) => sum + nanos(part), 0);
-  assert.ok(/for a core/.test(parts) && Math.abs(sum / nanos(length) - 1) < 0.02, `${length}: ${parts}`);
+  const all = [];
+  // The scene plants three long polls. The machine's host can pause the process during one, and the page then says that.
+  for (const row of [0, 1, 2]) {
+    await page.locator("#polls tbody tr").nth(row).click();
+    const [length, parts] = await texts(page, "#detail p");
+    const sum = parts.match(/[\d.]+ [mun]?s\b/g).reduce((sum, part) => sum + nanos(part), 0);
+    assert.ok(Math.abs(sum / nanos(length) - 1) < 0.02, `${length}: ${parts}`);
+    all.push(parts);
+  }
+  assert.match(all.join("\n"), /for a core/);
   for (const [rank, { longest_poll_ns }] of causes.entries()) {
     await page.evaluate((cause) => select({ cause, poll: null }), rank);
     const lengths = (await page.textContent("#detail")).match(/(?<=longest poll:? )[\d.]+ \S?s/gi);
