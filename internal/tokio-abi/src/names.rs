@@ -67,6 +67,10 @@ pub const UNTOLD: Primitive = primitive(&[SEMAPHORE], AwaitKind::Permit, "a toki
 pub const WAITS_FOR_WORK: [&str; 5] =
     ["Listener::accept", "Listener::poll_accept", "tokio::time::interval::", "tokio::signal::", "tokio::task::local::"];
 
+/// The functions in which a task waits for a connection that it has opened.
+pub const CONNECTS: [&str; 2] =
+    ["tokio::net::tcp::stream::TcpStream::connect", "tokio::net::unix::stream::UnixStream::connect"];
+
 /// A task that yields, or has used up its budget, leaves its waker with the scheduler.
 pub const YIELD: Primitive = primitive(&["tokio::runtime::", "::defer"], AwaitKind::Other, "its next turn");
 

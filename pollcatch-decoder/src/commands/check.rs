@@ -241,7 +241,7 @@ fn keep_what_fails(side: &mut Side, arguments: &Arguments, baseline: Option<&Dif
 fn failing_findings<'a>(side: &'a Side, arguments: &Arguments, baseline: Option<&Diff>) -> Vec<Finding<'a>> {
     let mut failing = findings::rank(&side.observed, &side.reading.coverage);
     failing.retain(|finding| match finding {
-        Finding::SlowAwait(_) | Finding::Unpolled(_) => false,
+        Finding::SlowAwait(_) | Finding::Unpolled(_) | Finding::Redial(_) => false,
         Finding::Proven(proven) => proven.is_final,
         Finding::LongPolls(_) | Finding::Waits(_) | Finding::Busy(_) | Finding::LackOfCpu(_) => true,
     });

@@ -50,6 +50,7 @@ impl FindingJson {
             Finding::LongPolls(cause) => index_in(&observed.polls.causes, cause),
             Finding::Waits(evidence) => index_in(&observed.waits, evidence),
             Finding::SlowAwait(slow) => index_in(&observed.awaits, slow.total),
+            Finding::Redial(total) => index_in(&observed.awaits, total),
             Finding::Proven(_) | Finding::Unpolled(_) | Finding::Busy(_) | Finding::LackOfCpu(_) => None,
         };
         let Wording { headline, figures, details, stack, advice, .. } = finding.wording(setting);

@@ -376,7 +376,11 @@ impl Report {
                 Finding::LongPolls(cause) => source = source_line(cause, recorded_unix_ns),
                 Finding::Busy(found) => busy = Some(BusyJson::new(found, setting, recorded_unix_ns)),
                 Finding::LackOfCpu(found) => lack_of_cpu = Some(LackOfCpuJson::new(found, setting)),
-                Finding::Proven(_) | Finding::Waits(_) | Finding::SlowAwait(_) | Finding::Unpolled(_) => {}
+                Finding::Proven(_)
+                | Finding::Waits(_)
+                | Finding::SlowAwait(_)
+                | Finding::Unpolled(_)
+                | Finding::Redial(_) => {}
             }
             listed.push(FindingJson::new(finding, setting, observed, source));
         }

@@ -18,6 +18,8 @@ pub enum Finding<'a> {
     Waits(&'a WaitEvidence),
     SlowAwait(SlowAwait<'a>),
     Unpolled(&'a Unpolled),
+    /// A task connects at this await again and again, with no pause.
+    Redial(&'a AwaitTotal),
     Busy(BusyRuntime<'a>),
     LackOfCpu(LackOfCpu<'a>),
 }
@@ -92,6 +94,7 @@ impl Finding<'_> {
             Finding::Waits(_) => "wait",
             Finding::SlowAwait(_) => "await",
             Finding::Unpolled(_) => "unpolled",
+            Finding::Redial(_) => "redial",
             Finding::Busy(_) => "busy",
             Finding::LackOfCpu(_) => "lack_of_cpu",
         }
@@ -104,6 +107,7 @@ impl Finding<'_> {
             Finding::LongPolls(cause) => cause.key.id(),
             Finding::Waits(evidence) => evidence.id(),
             Finding::SlowAwait(slow) => slow.total.id(),
+            Finding::Redial(total) => total.id(),
             Finding::Unpolled(Unpolled { child, task, .. }) => {
                 stable_id([self.key(), &child.place.function, &task.place.function].join("\0").bytes())
             }
@@ -116,7 +120,7 @@ impl Finding<'_> {
         match self {
             Finding::Proven(_) | Finding::LongPolls(_) | Finding::Busy(_) | Finding::LackOfCpu(_) => true,
             Finding::Waits(evidence) => evidence.is_alarm,
-            Finding::SlowAwait(_) | Finding::Unpolled(_) => false,
+            Finding::SlowAwait(_) | Finding::Unpolled(_) | Finding::Redial(_) => false,
         }
     }
 
@@ -136,6 +140,7 @@ impl Finding<'_> {
             Finding::Waits(evidence) => evidence.at.seen.clone(),
             Finding::SlowAwait(slow) => slow.total.at.seen.clone(),
             Finding::Unpolled(unpolled) => unpolled.child.seen.clone(),
+            Finding::Redial(total) => total.at.seen.clone(),
             Finding::Busy(busy) => busy.seen.clone(),
             Finding::LackOfCpu(lack) => lack.starvation.seen.clone(),
         }
@@ -152,6 +157,7 @@ impl Finding<'_> {
             Finding::Waits(evidence) => evidence.is_alarm.then(|| evidence.at.place.clone()),
             Finding::SlowAwait(slow) => Some(slow.total.at.place.clone()),
             Finding::Unpolled(unpolled) => Some(unpolled.task.place.clone()),
+            Finding::Redial(total) => Some(total.at.place.clone()),
             Finding::Busy(busy) => busy.culprit().map(Cause::place),
             Finding::LackOfCpu(_) => None,
         }

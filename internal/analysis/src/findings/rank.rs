@@ -16,6 +16,8 @@ const MIN_LOOP_WAITS: u64 = 5;
 /// Tasks go round a loop if they wait at one line this often in a second, and this often in a row.
 const MIN_LOOP_RATE: f64 = 1000.0;
 const MIN_LOOP_RUN: u64 = 100;
+/// One task redials if it connects this often in a second. A pause of 50 ms between tries stays below that.
+const MIN_REDIAL_RATE: f64 = 25.0;
 /// A lack of CPU that made no poll long counts once it is this share of the long polls' time.
 const MIN_STARVED_SHARE: f64 = 0.1;
 
@@ -49,13 +51,19 @@ impl Observed {
 
     /// How many waits there were in a second at this await.
     pub fn rate(&self, total: &AwaitTotal) -> f64 {
-        total.count() as f64 * 1e9 / self.period_ns.max(1) as f64
+        total.rate(self.period_ns)
     }
 
     /// Whether tasks come round to this await very often, with no other work to wait for.
     pub fn is_hot_loop(&self, total: &AwaitTotal) -> bool {
-        let is_own_work = total.at.place.is_own && !total.is_resting() && !total.is_in_request;
-        is_own_work && self.rate(total) >= MIN_LOOP_RATE && total.run_length() >= MIN_LOOP_RUN
+        total.is_own_work() && self.rate(total) >= MIN_LOOP_RATE && total.run_length() >= MIN_LOOP_RUN
+    }
+
+    /// Whether each task that comes to this await opens connection after connection there.
+    fn is_redial(&self, total: &AwaitTotal) -> bool {
+        let run = total.run_length();
+        let rate_of_one_task = run as f64 * 1e9 / self.period_ns.max(1) as f64;
+        total.at.is_connect && total.is_own_work() && run >= MIN_LOOP_RUN && rate_of_one_task >= MIN_REDIAL_RATE
     }
 
     /// The time that requests waited at all their awaits.
@@ -222,6 +230,8 @@ fn harm(finding: &Finding<'_>, observed: &Observed) -> (Tier, u64) {
         Finding::SlowAwait(slow) if slow.may_be_a_victim => (Tier::Untimed, slow.lost_ns),
         Finding::SlowAwait(slow) => (Tier::Timed, slow.lost_ns),
         Finding::Unpolled(unpolled) => (Tier::Timed, unpolled.lengths.total_from(observed.threshold_ns)),
+        // If the runtime was busy, this loop is why.
+        Finding::Redial(_) => (Tier::Timed, observed.busy().map_or(0, |busy| busy.total_ns())),
         Finding::Busy(busy) => busy.culprit().map_or((Tier::Untimed, 0), |cause| (Tier::Timed, cause.lengths.total)),
         Finding::LackOfCpu(lack) => (Tier::LackOfCpu, lack.starvation.total_ns),
     }
@@ -238,6 +248,7 @@ pub fn rank<'a>(observed: &'a Observed, coverage: &Coverage) -> Vec<Finding<'a>>
     all.extend(observed.waits.iter().map(Finding::Waits));
     all.extend(observed.slow_awaits().into_iter().map(Finding::SlowAwait));
     all.extend(observed.unpolled.iter().filter(is_long).map(Finding::Unpolled));
+    all.extend(observed.awaits.iter().filter(|total| observed.is_redial(total)).map(Finding::Redial));
     all.extend(observed.busy().map(Finding::Busy));
     all.extend(observed.lack_of_cpu(coverage).map(Finding::LackOfCpu));
     all.sort_by_cached_key(|finding| {
@@ -312,6 +323,20 @@ mod tests {
             location(vec![called_by("app::tax", 2), called_by("app::discount", 400)]),
             "app::query, from app::discount"
         );
+    }
+
+    #[test]
+    fn only_a_task_that_connects_with_no_pause_redials() {
+        let redials = |is_connect: bool, tasks: u64, dials: u64| {
+            let mut total = awaits("app::dial", false, tasks * dials, 1);
+            (total.at.is_connect, total.repeats) = (is_connect, tasks * (dials - 1));
+            let observed = Observed { awaits: vec![total], period_ns: 60_000 * MS, ..Observed::default() };
+            matches!(rank(&observed, &Coverage::default())[..], [Finding::Redial(_)])
+        };
+        assert!(redials(true, 1, 6000) && redials(true, 50, 6000));
+        assert!(!redials(false, 1, 6000), "a loop of reads");
+        assert!(!redials(true, 500, 600), "many tasks that each pause for 100 ms");
+        assert!(!redials(true, 100_000, 1), "a task for each connection");
     }
 
     #[test]

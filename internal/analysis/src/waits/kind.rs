@@ -86,6 +86,8 @@ pub struct Awaited {
     pub is_untold: bool,
     /// Whether a task waits there for its next piece of work, as at an `accept` or an interval's `tick`.
     pub is_for_work: bool,
+    /// Whether it waits for a connection that it has opened.
+    pub is_connect: bool,
 }
 
 impl Default for Awaited {
@@ -98,6 +100,7 @@ impl Default for Awaited {
             is_deadline: false,
             is_untold: false,
             is_for_work: false,
+            is_connect: false,
         }
     }
 }
@@ -170,6 +173,7 @@ impl Awaited {
             is_deadline,
             is_untold,
             is_for_work,
+            is_connect: names::CONNECTS.into_iter().any(has),
         }
     }
 }

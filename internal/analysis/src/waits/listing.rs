@@ -40,10 +40,11 @@ pub struct ParkedAt {
     /// Whether it waits for futures whose own awaits were not seen.
     pub hides_awaits: bool,
     pub parent: Option<Parent>,
-    /// These three are as in [`Awaited`].
+    /// These four are as in [`Awaited`].
     pub is_deadline: bool,
     pub is_untold: bool,
     pub is_for_work: bool,
+    pub is_connect: bool,
     /// Whether it is the program's own code, under the dispatch of a server.
     pub is_served: bool,
     pub has_label: bool,
@@ -69,7 +70,8 @@ pub(super) fn hides_awaits(parent: Option<Parent>, snapshot: &Snapshot) -> bool 
 impl ParkedAt {
     pub(super) fn new(stack: &Stack, joins: Joins, own: &[String]) -> ParkedAt {
         let (place, index) = Place::of(stack, own);
-        let Awaited { kind, words: what, parent, is_deadline, is_untold, is_for_work, .. } = Awaited::of(stack, joins);
+        let Awaited { kind, words: what, parent, is_deadline, is_untold, is_for_work, is_connect, .. } =
+            Awaited::of(stack, joins);
         let outer = stack.iter().skip(index.map_or(usize::MAX, |index| index + 1));
         let outer = outer.filter(|frame| matches!(symbols::owner(frame, own), Owner::Own | Owner::Unfamiliar(_)));
         let mut callers: Vec<Place> = outer.map(|frame| Place::of(&Stack::from_iter([frame.clone()]), own).0).collect();
@@ -80,6 +82,7 @@ impl ParkedAt {
             is_deadline,
             is_untold,
             is_for_work,
+            is_connect,
             place,
             stack: stack.clone(),
             callers,

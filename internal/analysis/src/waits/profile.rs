@@ -88,6 +88,11 @@ impl AwaitTotal {
         sum([self.lengths.count, self.lost])
     }
 
+    /// How many waits there were in a second, over a period of this length.
+    pub fn rate(&self, period_ns: u64) -> f64 {
+        self.count() as f64 * 1e9 / period_ns.max(1) as f64
+    }
+
     /// How many waits a task has here in a row, on average.
     pub fn run_length(&self) -> u64 {
         let runs = self.lengths.count.saturating_sub(self.repeats).max(1);
@@ -99,6 +104,11 @@ impl AwaitTotal {
         let is_ticker = self.at.kind == AwaitKind::Timer && self.unfinished > 0 && self.repeats > 0;
         let is_endless = self.unfinished == self.lengths.count && !self.at.kind.is_contended();
         !self.is_in_request && (self.at.is_for_work || is_ticker || is_endless)
+    }
+
+    /// Whether it is the program's own line, and tasks pass through it outside any request.
+    pub fn is_own_work(&self) -> bool {
+        self.at.place.is_own && !self.is_resting() && !self.is_in_request
     }
 
     /// The same in another run, and in another build in which only line numbers moved. Two awaits can share it.

@@ -75,6 +75,7 @@ pub fn run() {
         "in_a_row" => time::in_a_row(),
         "behind_an_actor" => time::behind_an_actor(),
         "starved_buffer" => time::starved_buffer(),
+        "redials" => time::redials(),
         "retries" => time::retries(),
         "patient" => patient::patient(),
         "pool_taken_twice" => stalls::pool_taken_twice(),

@@ -5,7 +5,7 @@ use futures_util::stream::{self, StreamExt};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::UnixStream;
+use tokio::net::{TcpStream, UnixStream};
 use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio::time::{interval, sleep, timeout};
 
@@ -200,6 +200,24 @@ pub async fn starved_buffer() {
         }
     };
     let _ = timeout(ms(2500), tokio::spawn(export)).await;
+}
+
+#[crate::entry]
+pub async fn redials() {
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap();
+    std::thread::spawn(move || listener.incoming().count());
+    let (dials, pause) = if variant() == "fixed" { (120, ms(50)) } else { (1000, ms(0)) };
+    let client = async move {
+        for _ in 0..dials {
+            let mut link = TcpStream::connect(address).await.unwrap(); // dials the peer
+            link.read_u8().await.unwrap_err();
+            if !pause.is_zero() {
+                sleep(pause).await;
+            }
+        }
+    };
+    tokio::spawn(client).await.unwrap();
 }
 
 #[crate::entry]

@@ -94,6 +94,20 @@ fn a_loop_of_retries_is_told_no_fix_that_does_not_fit() {
 }
 
 #[test]
+fn a_task_that_reconnects_with_no_pause_is_named_and_is_no_alarm() {
+    let redial = |report: &serde_json::Value| {
+        report["findings"].as_array().unwrap().iter().find(|finding| finding["kind"] == "redial").cloned()
+    };
+    let report = record("redials").report();
+    let found = redial(&report).unwrap_or_else(|| panic!("{}", report["awaits"]));
+    assert!(is_at(&report["awaits"][number(&found["index"]) as usize], "dials the peer"), "{found}");
+    assert_eq!(found["alarm"], false);
+
+    let fixed = record("redials fixed").report();
+    assert!(number(&at(&fixed["awaits"], "dials the peer")["count"]) >= 100 && redial(&fixed).is_none(), "{fixed}");
+}
+
+#[test]
 fn a_slow_await_in_requests_leads_and_fails_only_the_gates_that_ask() {
     let (old, new) = (record("requests 100"), record("requests 200"));
     let report = new.report();

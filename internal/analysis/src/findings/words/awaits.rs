@@ -1,6 +1,6 @@
 //! The words for where tasks and requests spent their time.
 
-use super::wording::{Wording, spread};
+use super::wording::{Setting, Wording, spread};
 use crate::findings::finding::{SlowAwait, Slowness};
 use crate::tally::{Lengths, sum};
 use crate::text::{Nanos, counted, percent};
@@ -164,6 +164,18 @@ pub(super) fn of_slow_await(slow: &SlowAwait<'_>) -> Wording {
     cost.extend(meanwhile(total).map(|text| format!("They were {text}.")));
     let details = cause.into_iter().chain(details(total)).collect();
     Wording { headline, figures: Some(counts(total)), details, cost, advice, ..Wording::default() }
+}
+
+pub(super) fn of_redial(total: &AwaitTotal, setting: &Setting<'_>) -> Wording {
+    let rate = total.rate(setting.period_ns);
+    Wording {
+        headline: format!("A loop opens {rate:.0} connections a second at {}", total.at.place),
+        figures: Some(counts(total)),
+        details: total.at.call_chain(),
+        cost: vec![format!("A task goes round this loop with no pause, and it opens {rate:.0} connections a second.")],
+        advice: Some("Wait before every new try, even after a connection that opened. Or keep one connection open."),
+        ..Wording::default()
+    }
 }
 
 fn times(lengths: &Lengths) -> String {

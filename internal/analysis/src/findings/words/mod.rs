@@ -36,6 +36,7 @@ impl Finding<'_> {
             Finding::Waits(evidence) => of_waits(evidence),
             Finding::SlowAwait(slow) => awaits::of_slow_await(slow),
             Finding::Unpolled(unpolled) => awaits::of_unpolled(unpolled),
+            Finding::Redial(total) => awaits::of_redial(total, setting),
             Finding::Busy(busy) => runtime::of_busy(busy, setting),
             Finding::LackOfCpu(lack) => runtime::of_lack_of_cpu(lack),
         };

@@ -32,7 +32,7 @@ pub(super) fn of_busy(busy: &BusyRuntime<'_>, setting: &Setting<'_>) -> Wording 
     }
     let mut advice = None;
     if let Some(total) = busy.hot_loop {
-        let rate = total.count() as f64 * 1e9 / setting.period_ns.max(1) as f64;
+        let rate = total.rate(setting.period_ns);
         details.push(format!("a task goes round the loop at {} {rate:.0} times a second", total.at.place));
         cost.push(format!("A task goes round the loop at {} {rate:.0} times a second.", total.at.place));
         advice = Some("If that loop retries, make it wait between tries. If it does work, do more in each round.");
