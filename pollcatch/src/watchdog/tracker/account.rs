@@ -5,6 +5,7 @@ use super::short_sleeps::ShortSleeps;
 use crate::capture::Trace;
 use crate::clock::Ticks;
 use pollcatch_format::{Wait, WaitKind};
+use std::ops::Range;
 
 /// Past this, the lightest stack gives its time to another, so that a poll's record fits one event.
 const MAX_ENTRIES: usize = 48;
@@ -89,6 +90,8 @@ pub(super) struct Account {
     start: Ticks,
     /// The last reading, and the entry of the wait that the thread was in then.
     last: (CpuReading, Option<usize>),
+    /// When that wait began, as far as the readings show.
+    wait_began: Ticks,
     last_sample: Ticks,
     /// That sample's entry, and the most of the time after it that it can stand for.
     reach: Option<(usize, Ticks)>,
@@ -112,6 +115,11 @@ impl Account {
         self.last.1.map(|_| self.last.0.cpu)
     }
 
+    /// The wait that the thread was in at the last reading, up to that reading.
+    pub(super) fn current_wait(&self) -> Option<Range<Ticks>> {
+        self.last.1.map(|_| self.wait_began..self.last.0.at)
+    }
+
     /// A timer's sample, `gap` of CPU time after the last. The two share an ordinary gap. The rest of a longer one is
     /// this sample's, because a signal waits for a long system call to return.
     pub(super) fn sampled(&mut self, now: CpuReading, gap: Ticks, entry: SampleEntry, rules: &Rules) {
@@ -127,7 +135,11 @@ impl Account {
 
     /// A sample that found it blocked: in a new wait, or without `entry` in the same one.
     pub(super) fn blocked(&mut self, now: CpuReading, entry: Option<SampleEntry>, rules: &Rules) {
-        self.waits += u32::from(entry.is_some());
+        if entry.is_some() {
+            let (last, earlier_wait) = self.last;
+            self.waits += 1;
+            self.wait_began = if earlier_wait.is_some() { now.at } else { last.at + (now.cpu - last.cpu) };
+        }
         let wait = match entry {
             Some(entry) => Some(self.entries.add(entry, self.last.1)),
             None => self.last.1.inspect(|&index| self.entries.0[index].count += 1),

@@ -69,6 +69,13 @@ impl OpenPoll {
                 self.account.blocked(now, place.map(|(trace, wait)| entry(trace, Some(wait))), rules)
             }
         }
+        // The thread that takes the worker over can be slow to start. A wait that was under way by then began inside
+        // `block_in_place`.
+        if let (Some(took_over), Some(wait)) = (self.handed_off_at, self.account.current_wait())
+            && wait.contains(&took_over)
+        {
+            self.handed_off_at = Some(wait.start);
+        }
     }
 
     fn see_others(&mut self, others: Others) {

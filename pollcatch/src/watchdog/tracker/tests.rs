@@ -245,9 +245,24 @@ fn a_poll_that_has_been_timed_is_over_though_its_slot_still_shows_it() {
 #[test]
 fn an_excuse_lasts_until_a_look_finds_it_over_and_a_hand_off_to_the_end() {
     let handed_off = Others { took_over: Some(Ticks(START + 4 * MS)), ..Others::default() };
-    for (mut tracker, excused) in [(following(true, Others::default()), 1100), (following(false, handed_off), 1096)] {
+    for mut tracker in [following(true, Others::default()), following(false, handed_off)] {
         let caught = tracker.step(Ticks(START + 1100 * MS), viewing(START, START + 1100 * MS)).caught;
-        assert_eq!(caught.iter().map(|poll| millis(poll.excused)).collect::<Vec<_>>(), [excused]);
+        assert_eq!(caught.iter().map(|poll| millis(poll.excused)).collect::<Vec<_>>(), [1100]);
+    }
+}
+
+#[test]
+fn a_late_hand_off_excuses_the_wait_that_was_under_way_and_no_earlier_one() {
+    // One wait is seen from 6 ms on, and another from 30 ms to 50 ms.
+    for (took_over_ms, excused_ms) in [(45, 370), (20, 380), (55, 345)] {
+        let others = Others { took_over: Some(Ticks(START + took_over_ms * MS)), ..Others::default() };
+        let second = Sample { now: reading(START + 30 * MS, MS), seen: sleeping(8), ..asleep(START, 0) };
+        let (now, seen) = (reading(START + 50 * MS, MS), ThreadSeen::Blocked(None));
+        let samples = vec![second, Sample { now, seen, others, facts: Some(Facts::default()), ..asleep(START, 0) }];
+        let (timed, now) = (timed(START + 400 * MS, MS), START + 401 * MS);
+        let observation = Observation { samples, timed, ..viewing(0, now) };
+        let caught = following(false, Others::default()).step(Ticks(now), observation).caught;
+        assert_eq!(caught.iter().map(|poll| millis(poll.excused)).collect::<Vec<_>>(), [excused_ms]);
     }
 }
 
