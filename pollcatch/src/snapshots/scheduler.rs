@@ -26,7 +26,7 @@ use std::time::Duration;
 
 /// After a snapshot comes a rest this many times as long. So snapshots take 1% of a core, however many tasks there are.
 const REST_RATIO: u64 = 100;
-/// A short run needs several all the same, so they may first take this much time with no rest.
+/// A short run or a burst needs several all the same, so they may first take this much time with no rest. So may drafts.
 const HEAD_START: Duration = Duration::from_millis(200);
 /// A snapshot is written once this share of the run's age has passed since the last: if it has changed, if tasks are
 /// stuck, and otherwise.
@@ -72,6 +72,11 @@ fn rest_after(cpu_ns: u64) -> Ticks {
     Rate::get().ticks(Duration::from_nanos(os::thread_cpu_ns() - cpu_ns)) * REST_RATIO
 }
 
+/// How much rest may be owed before any is taken.
+fn head_start() -> Ticks {
+    Rate::get().ticks(HEAD_START) * REST_RATIO
+}
+
 /// What is remembered of the last snapshot that was written.
 #[derive(Default)]
 struct Written {
@@ -99,7 +104,7 @@ pub(crate) struct SnapshotScheduler {
     profile: ProfileReader,
     /// When the profile was last written, and the polls that there had been by then.
     profiled: (Ticks, u64),
-    /// When the rest after the last draft will be over, and the polls that there had been by that draft.
+    /// When the rests that the drafts so far call for will be over, and the polls that there had been by the last.
     drafted: (Ticks, u64),
     /// The recording sets this.
     is_draft_too_large: Arc<AtomicBool>,
@@ -143,8 +148,8 @@ impl SnapshotScheduler {
     /// Takes a snapshot unless it is time to rest. `is_asked` forces one to be written.
     pub(crate) fn review(&mut self, namer: &mut Namer, is_asked: bool) -> Review {
         records::trim();
-        let (rate, began) = (Rate::get(), clock::now());
-        let is_resting = began + rate.ticks(HEAD_START) * REST_RATIO < self.rested_by;
+        let began = clock::now();
+        let is_resting = began + head_start() < self.rested_by;
         if self.end_of_main.has_come() || (is_resting && !is_asked) {
             return Review::default();
         }
@@ -219,20 +224,20 @@ impl SnapshotScheduler {
         }
         self.written = Written { at: raw.at, outlines, stuck, has_open_requests };
         // It makes the last draft void, so a new one is due if it lacks the profile.
-        self.drafted = (Ticks::ZERO, self.profiled.1);
+        self.drafted = (self.drafted.0.min(raw.at + head_start()), self.profiled.1);
         Some((snapshot, urgency))
     }
 
     /// All that has not been written, if any task has run since the last draft.
     fn draft_if_due(&mut self, raw: &RawSnapshot, namer: &mut Namer) -> Option<Snapshot> {
-        if self.polls == self.drafted.1 || raw.at < self.drafted.0 {
+        if self.polls == self.drafted.1 || raw.at + head_start() < self.drafted.0 {
             return None;
         }
         let (cpu_ns, totals) = (os::thread_cpu_ns(), lock(&self.totals).totals.clone());
         let mut draft = self.complete(raw, totals, namer);
         draft.limits = take_limits(false);
         self.profile.add_news(&mut draft, raw.at, namer);
-        self.drafted = (raw.at + rest_after(cpu_ns), self.polls);
+        self.drafted = (self.drafted.0.max(raw.at) + rest_after(cpu_ns), self.polls);
         Some(draft)
     }
 

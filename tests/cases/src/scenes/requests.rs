@@ -38,7 +38,7 @@ pub async fn requests() {
         "kill" => {
             let routes: u32 = std::env::args().nth(3).unwrap().parse().unwrap();
             // The second round is written at once. At that age, the next write is due only after the kill.
-            for (slow_ms, rest_ms) in [(200, 32_000), (2, 2200), (300, 5500)] {
+            for (slow_ms, rest_ms) in [(200, 32_000), (150, 2200), (300, 5500)] {
                 let labels = (0..routes).map(|route| pollcatch::intern_label(&format!("GET /price/{route}")));
                 let requests = labels.map(|label| tokio::spawn(price(0, slow_ms).catch_polls(label)));
                 futures_util::future::join_all(requests).await;
