@@ -3,7 +3,7 @@
 use pollcatch::{Catcher, FutureExt, SpanLayer};
 use std::task::{Context, Waker};
 use std::thread::sleep;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use tracing_subscriber::prelude::*;
 
 /// A function, how often it is called, and the milliseconds that it takes.
@@ -31,9 +31,17 @@ fn shrunk(length: Duration) {
     sleep(length);
 }
 
+fn cpu_time() -> Duration {
+    let counts = std::fs::read_to_string("/proc/thread-self/schedstat").unwrap();
+    Duration::from_nanos(counts.split(' ').next().unwrap().parse().unwrap())
+}
+
+/// It counts CPU time, so that a busy machine cannot leave it too little to be at fault.
 fn stray(length: Duration) {
-    let start = Instant::now();
-    while start.elapsed() < length {}
+    let start = cpu_time();
+    while cpu_time() - start < length {
+        for _ in 0..1_000_000 {}
+    }
 }
 
 fn serve((call, times, millis): Load) {
