@@ -67,14 +67,32 @@ fn outline(group: &Group) -> Outline {
     (group.function, group.branches.iter().map(|branch| branch.site).collect(), group.count + group.woken)
 }
 
-/// The rest that is owed for this thread's work since its CPU time was this.
-fn rest_after(cpu_ns: u64) -> Ticks {
-    Rate::get().ticks(Duration::from_nanos(os::thread_cpu_ns() - cpu_ns)) * REST_RATIO
+/// The rest that one kind of work has called for.
+#[derive(Default)]
+struct Rest {
+    ends_at: Ticks,
 }
 
-/// How much rest may be owed before any is taken.
-fn head_start() -> Ticks {
-    Rate::get().ticks(HEAD_START) * REST_RATIO
+impl Rest {
+    /// The latest end that still lets work go ahead at this moment.
+    fn allowed_end(now: Ticks) -> Ticks {
+        now + Rate::get().ticks(HEAD_START) * REST_RATIO
+    }
+
+    fn is_due(&self, now: Ticks) -> bool {
+        self.ends_at > Rest::allowed_end(now)
+    }
+
+    /// Adds the rest for the work that this thread began then, when its CPU time was `cpu_ns`.
+    fn add(&mut self, began: Ticks, cpu_ns: u64) {
+        let work = Rate::get().ticks(Duration::from_nanos(os::thread_cpu_ns() - cpu_ns));
+        self.ends_at = self.ends_at.max(began) + work * REST_RATIO;
+    }
+
+    /// Shortens it just enough for work to go ahead now.
+    fn cut_short(&mut self, now: Ticks) {
+        self.ends_at = self.ends_at.min(Rest::allowed_end(now));
+    }
 }
 
 /// What is remembered of the last snapshot that was written.
@@ -93,8 +111,7 @@ pub(crate) struct SnapshotScheduler {
     ending: Ending,
     /// The polls that there had been by the last snapshot.
     polls: u64,
-    /// When the rests that the snapshots so far call for will be over.
-    rested_by: Ticks,
+    snapshot_rest: Rest,
     written: Written,
     /// Every site that has been written, and how many sites have been named.
     seen: HashSet<Site>,
@@ -104,8 +121,9 @@ pub(crate) struct SnapshotScheduler {
     profile: ProfileReader,
     /// When the profile was last written, and the polls that there had been by then.
     profiled: (Ticks, u64),
-    /// When the rests that the drafts so far call for will be over, and the polls that there had been by the last.
-    drafted: (Ticks, u64),
+    /// The polls that there had been by the last draft.
+    drafted_polls: u64,
+    draft_rest: Rest,
     /// The recording sets this.
     is_draft_too_large: Arc<AtomicBool>,
     /// The time of day of the last snapshot or draft.
@@ -123,7 +141,8 @@ impl SnapshotScheduler {
         SnapshotScheduler {
             written: Written { at: run.started, ..Written::default() },
             profiled: (run.started, 0),
-            drafted: (Ticks::ZERO, 0),
+            drafted_polls: 0,
+            draft_rest: Rest::default(),
             is_draft_too_large,
             last_unix_ns: 0,
             profile,
@@ -132,7 +151,7 @@ impl SnapshotScheduler {
             end_of_main,
             ending: Ending::default(),
             polls: 0,
-            rested_by: Ticks::ZERO,
+            snapshot_rest: Rest::default(),
             seen: HashSet::new(),
             sites_named: 0,
             jobs: Jobs::default(),
@@ -149,14 +168,14 @@ impl SnapshotScheduler {
     pub(crate) fn review(&mut self, namer: &mut Namer, is_asked: bool) -> Review {
         records::trim();
         let began = clock::now();
-        let is_resting = began + head_start() < self.rested_by;
+        let is_resting = self.snapshot_rest.is_due(began);
         if self.end_of_main.has_come() || (is_resting && !is_asked) {
             return Review::default();
         }
         self.polls = slots::poll_counts().total();
         let cpu_ns = os::thread_cpu_ns();
         let raw = RawSnapshot::take(self.run.started, |_| true);
-        self.rested_by = self.rested_by.max(began) + rest_after(cpu_ns);
+        self.snapshot_rest.add(began, cpu_ns);
         let is_forced = self.is_draft_too_large.swap(false, Relaxed) || is_asked;
         let due = self.write_if_due(&raw, namer, is_forced);
         let draft = self.draft_if_due(&raw, namer);
@@ -224,20 +243,22 @@ impl SnapshotScheduler {
         }
         self.written = Written { at: raw.at, outlines, stuck, has_open_requests };
         // It makes the last draft void, so a new one is due if it lacks the profile.
-        self.drafted = (self.drafted.0.min(raw.at + head_start()), self.profiled.1);
+        self.drafted_polls = self.profiled.1;
+        self.draft_rest.cut_short(raw.at);
         Some((snapshot, urgency))
     }
 
     /// All that has not been written, if any task has run since the last draft.
     fn draft_if_due(&mut self, raw: &RawSnapshot, namer: &mut Namer) -> Option<Snapshot> {
-        if self.polls == self.drafted.1 || raw.at + head_start() < self.drafted.0 {
+        if self.polls == self.drafted_polls || self.draft_rest.is_due(raw.at) {
             return None;
         }
         let (cpu_ns, totals) = (os::thread_cpu_ns(), lock(&self.totals).totals.clone());
         let mut draft = self.complete(raw, totals, namer);
         draft.limits = take_limits(false);
         self.profile.add_news(&mut draft, raw.at, namer);
-        self.drafted = (self.drafted.0.max(raw.at) + rest_after(cpu_ns), self.polls);
+        self.drafted_polls = self.polls;
+        self.draft_rest.add(raw.at, cpu_ns);
         Some(draft)
     }
 
