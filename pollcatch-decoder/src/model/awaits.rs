@@ -91,7 +91,7 @@ impl AwaitJson {
             labels: total.labels.ranked().into_iter().map(|(label, _)| label).collect(),
             woken_by,
             over_time: total.interludes.iter().map(interlude).collect(),
-            text: lines(words::of_await(total, observed.is_hot_loop(total).then(|| observed.rate(total)))),
+            text: lines(words::of_await(total, observed.is_hot_loop(total).then(|| total.rate(observed.period_ns)))),
             frames: output::frames(&at.stack),
             lines: output::lines(&at.stack),
         }

@@ -49,14 +49,9 @@ impl Observed {
         }
     }
 
-    /// How many waits there were in a second at this await.
-    pub fn rate(&self, total: &AwaitTotal) -> f64 {
-        total.rate(self.period_ns)
-    }
-
     /// Whether tasks come round to this await very often, with no other work to wait for.
     pub fn is_hot_loop(&self, total: &AwaitTotal) -> bool {
-        total.is_own_work() && self.rate(total) >= MIN_LOOP_RATE && total.run_length() >= MIN_LOOP_RUN
+        total.is_own_work() && total.rate(self.period_ns) >= MIN_LOOP_RATE && total.run_length() >= MIN_LOOP_RUN
     }
 
     /// Whether each task that comes to this await opens connection after connection there.

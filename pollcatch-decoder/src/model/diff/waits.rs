@@ -134,7 +134,8 @@ pub(super) fn compare_awaits(old: &Side, new: &Side, threshold: f64) -> Vec<Comp
         let Some(total) = after.or(before) else { continue };
         // Outside requests, an await that only one side has is just other code.
         let may_count = (before.is_some() && after.is_some()) || total.is_in_request;
-        let rate = |total: Option<&AwaitTotal>, side: &Side| total.map_or(0.0, |total| side.observed.rate(total));
+        let rate =
+            |total: Option<&AwaitTotal>, side: &Side| total.map_or(0.0, |total| total.rate(side.observed.period_ns));
         let is_loop =
             |total: Option<&AwaitTotal>, side: &Side| total.is_some_and(|total| side.observed.is_hot_loop(total));
         let mut is_loop_gone = false;
